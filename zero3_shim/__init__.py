@@ -1,0 +1,1 @@
+"""Makes a script that is right on one GPU right under DeepSpeed ZeRO-3."""
