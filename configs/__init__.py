@@ -1,0 +1,1 @@
+"""Reference configs, shipped as `zero3_shim.configs`."""

@@ -1,0 +1,95 @@
+"""A rule: a check with its code, severity, explanation and examples."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from zero3_shim.findings import Severity
+from zero3_shim.lint.job import FRONTENDS, Frontend, Job
+from zero3_shim.lint.values import KeyPath
+
+# What a check is given: a Config, the JsonDocument that it was read from, or an accelerate YAML's Launch.
+Subject = Literal["config", "text", "launch"]
+# Changes to a sound file, by dotted key path; or a whole file's text.
+Settings = Mapping[str, Any] | str
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a check yields. `edit` is given only when it leaves the training as the user meant it."""
+
+    path: str | KeyPath
+    message: str
+    fix: str
+    edit: Any = None
+    span: tuple[int, int] | None = None  # the offsets at fault, where no key marks the place
+
+
+@dataclass(frozen=True)
+class Example:
+    settings: Settings
+    frontend: Frontend = "trainer"
+    deepspeed: str | None = None
+    transformers: str | None = None
+    world_size: int | None = None
+    args: Mapping[str, Any] = field(default_factory=dict)
+    pointed_at: Mapping[str, Any] | None = None  # settings of the ds.json beside an accelerate YAML
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`symptom` is a piece of the message that the unchecked run dies with; the tests hold the libraries to it."""
+
+    check: Callable[[Any], Iterator[Problem]]
+    severity: Severity
+    failing: Example
+    passing: Example
+    subject: Subject
+    symptom: str | None
+    since: tuple[int, int, int] | None
+    before: tuple[int, int, int] | None
+    frontends: tuple[Frontend, ...]
+    stops_live_run: bool
+
+    @property
+    def code(self) -> str:
+        return self.check.__name__.replace("_", "-")
+
+    @property
+    def explanation(self) -> str:
+        summary, _, rest = (self.check.__doc__ or "").partition("\n")
+        return f"{summary}\n{textwrap.dedent(rest)}".strip()
+
+    def applies_to(self, job: Job) -> bool:
+        return (
+            job.frontend in self.frontends
+            and (self.since is None or job.deepspeed >= self.since)
+            and (self.before is None or job.deepspeed < self.before)
+        )
+
+
+def rule(
+    severity: Severity,
+    failing: Example,
+    passing: Settings,
+    *,
+    passing_on: str | None = None,
+    subject: Subject = "config",
+    symptom: str | None = None,
+    since: tuple[int, int, int] | None = None,
+    before: tuple[int, int, int] | None = None,
+    frontends: tuple[Frontend, ...] = FRONTENDS,
+    stops_live_run: bool = False,
+) -> Callable[[Callable[[Any], Iterator[Problem]]], Rule]:
+    """Makes a rule of a check: its name is the code, and its docstring the explanation.
+
+    `passing` and `passing_on` (a DeepSpeed release) are what must change in the failing example.
+    `since` and `before` bound the DeepSpeed releases that have the fault.
+    """
+    if not isinstance(passing, str) and not isinstance(failing.settings, str):
+        passing = {**failing.settings, **passing}
+    mended = replace(failing, settings=passing, deepspeed=passing_on or failing.deepspeed)
+    return lambda check: Rule(
+        check, severity, failing, mended, subject, symptom, since, before, frontends, stops_live_run
+    )
