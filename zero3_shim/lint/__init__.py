@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zero3_shim.findings import Finding
+from zero3_shim.findings import ERROR, Finding
 from zero3_shim.lint.config import Config
-from zero3_shim.lint.job import Job, installed
+from zero3_shim.lint.job import Frontend, Job, installed
 from zero3_shim.lint.rules import RULES
-from zero3_shim.lint.values import key_path
 
 
 def check_live(config: Mapping[str, Any], training_args: Mapping[str, Any] | None = None) -> list[Finding]:
@@ -16,11 +15,8 @@ def check_live(config: Mapping[str, Any], training_args: Mapping[str, Any] | Non
     An "auto" still in `config` counts as unknown, so call again once accelerate has filled it. Pass
     `vars(training_arguments)` under the Trainer, whose learning-rate schedule is not in the config.
     """
-    frontend = "accelerate" if training_args is None else "trainer"
-    job = Job(frontend, installed("deepspeed"), args=training_args or {}, running=True)  # type: ignore[arg-type]
-    return [
-        Finding(rule.code, rule.severity, problem.message, problem.fix, ".".join(key_path(problem.path)))
-        for rule in RULES.values()
-        if rule.stops_live_run and rule.applies_to(job)
-        for problem in rule.check(Config(config, job))
-    ]
+    frontend: Frontend = "accelerate" if training_args is None else "trainer"
+    job = Job(frontend, installed("deepspeed"), args=training_args or {}, running=True)
+    rules = [rule for rule in RULES.values() if rule.stops_live_run and rule.applies_to(job)]
+    findings = [rule.finding(problem) for rule in rules for problem in rule.check(Config(config, job))]
+    return [finding for finding in findings if finding.severity == ERROR]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zero3_shim.lint.job import Job
+from zero3_shim.lint.schema import Schema, schema_of
 from zero3_shim.lint.values import ABSENT, AUTO, KeyPath, as_boolean, as_number, lookup
 
 ZERO = "zero_optimization"
@@ -25,6 +26,10 @@ _DEPRECATED_OFFLOAD_FLAG = {OFFLOAD_OPTIMIZER: f"{ZERO}.cpu_offload", OFFLOAD_PA
 class Config:
     values: Mapping[str, Any]
     job: Job
+
+    @property
+    def schema(self) -> Schema:
+        return schema_of(self.job.deepspeed)
 
     def get(self, path: str | KeyPath) -> Any:
         return lookup(self.values, path)

@@ -1,5 +1,6 @@
 """What is known about a run besides its config file."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -40,6 +41,12 @@ def installed(library: str) -> Release:
         return CURRENT[library]
 
 
+def has_libaio() -> bool:
+    """Whether the header that DeepSpeed's NVMe code is compiled against is in a usual place."""
+    prefixes = ("/usr", "/usr/local", os.environ.get("CONDA_PREFIX", "/usr"))
+    return any(os.path.exists(f"{prefix}/include/libaio.h") for prefix in prefixes)
+
+
 @dataclass(frozen=True)
 class Job:
     frontend: Frontend = "trainer"
@@ -49,4 +56,5 @@ class Job:
     world_size: int | None = None
     args: Mapping[str, Any] = field(default_factory=dict)  # TrainingArguments; one that is absent is unknown
     mixed_precision: str | None = None  # from an accelerate YAML
+    libaio: bool = True
     running: bool = False  # the config is a live one, so an "auto" that is left may still become anything

@@ -3,16 +3,23 @@
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from zero3_shim.findings import Severity
+from zero3_shim.findings import Finding, Severity
+from zero3_shim.lint.document import Document, Span
+from zero3_shim.lint.edits import Edit
 from zero3_shim.lint.job import FRONTENDS, Frontend, Job
-from zero3_shim.lint.values import KeyPath
+from zero3_shim.lint.values import KeyPath, key_path
 
-# What a check is given: a Config, the JsonDocument that it was read from, or an accelerate YAML's Launch.
+# What a check is given: a Config, a file's Text, or an accelerate YAML's Launch.
 Subject = Literal["config", "text", "launch"]
 # Changes to a sound file, by dotted key path; or a whole file's text.
 Settings = Mapping[str, Any] | str
+
+
+class Text(NamedTuple):
+    document: Document
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -22,8 +29,9 @@ class Problem:
     path: str | KeyPath
     message: str
     fix: str
-    edit: Any = None
-    span: tuple[int, int] | None = None  # the offsets at fault, where no key marks the place
+    edit: Edit | None = None
+    span: Span | None = None  # the offsets at fault, where no key marks the place
+    severity: Severity | None = None  # in place of the rule's, where this job makes the fault milder or less sure
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Example:
     world_size: int | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
     pointed_at: Mapping[str, Any] | None = None  # settings of the ds.json beside an accelerate YAML
+    libaio: bool = True
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class Rule:
         summary, _, rest = (self.check.__doc__ or "").partition("\n")
         return f"{summary}\n{textwrap.dedent(rest)}".strip()
 
+    def finding(self, problem: Problem) -> Finding:
+        path = ".".join(key_path(problem.path))
+        return Finding(self.code, problem.severity or self.severity, problem.message, problem.fix, path)
+
     def applies_to(self, job: Job) -> bool:
         return (
             job.frontend in self.frontends
@@ -74,7 +87,7 @@ def rule(
     failing: Example,
     passing: Settings,
     *,
-    passing_on: str | None = None,
+    passing_with: Mapping[str, Any] | None = None,
     subject: Subject = "config",
     symptom: str | None = None,
     since: tuple[int, int, int] | None = None,
@@ -84,12 +97,12 @@ def rule(
 ) -> Callable[[Callable[[Any], Iterator[Problem]]], Rule]:
     """Makes a rule of a check: its name is the code, and its docstring the explanation.
 
-    `passing` and `passing_on` (a DeepSpeed release) are what must change in the failing example.
+    `passing` and `passing_with` (other fields of an Example) are what must change in the failing example.
     `since` and `before` bound the DeepSpeed releases that have the fault.
     """
     if not isinstance(passing, str) and not isinstance(failing.settings, str):
         passing = {**failing.settings, **passing}
-    mended = replace(failing, settings=passing, deepspeed=passing_on or failing.deepspeed)
+    mended = replace(failing, settings=passing, **passing_with or {})
     return lambda check: Rule(
         check, severity, failing, mended, subject, symptom, since, before, frontends, stops_live_run
     )

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 KeyPath = tuple[str, ...]
@@ -39,6 +39,21 @@ def walk(root: Mapping[str, Any], prefix: KeyPath = ()) -> Iterator[tuple[KeyPat
             yield from walk(value, (*prefix, key))
 
 
+def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts from dotted paths. A value of ABSENT takes out whatever earlier paths put there."""
+    root: dict[str, Any] = {}
+    for path, value in settings.items():
+        *parents, key = key_path(path)
+        block = root
+        for parent in parents:
+            block = block.get(parent, {}) if value is ABSENT else block.setdefault(parent, {})
+        if value is ABSENT:
+            block.pop(key, None)
+        else:
+            block[key] = dict(value) if isinstance(value, dict) else value
+    return root
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -66,3 +81,16 @@ def as_boolean(value: Any) -> bool | None:
 def quote(value: Any) -> str:
     text = json.dumps(value, default=str)
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+
+def dotted(path: str | KeyPath) -> str:
+    text = ".".join(key_path(path))
+    return text if len(text) <= 2 * _LONGEST_QUOTE else f"{text[: 2 * _LONGEST_QUOTE]}..."
+
+
+def closest(word: str, candidates: Iterable[str], cutoff: float = 0.7) -> str | None:
+    import difflib  # slow to import, and a sound file has no need of it
+
+    by_lower_case = {candidate.lower(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(word[:_LONGEST_QUOTE].lower(), by_lower_case, 1, cutoff)
+    return by_lower_case[matches[0]] if matches else None

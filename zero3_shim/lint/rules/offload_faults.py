@@ -14,7 +14,7 @@ _NORM_NEVER_REACHED = 1e6
     ERROR,
     Example({f"{OFFLOAD_OPTIMIZER}.device": "cpu"}, deepspeed="0.14.2"),
     {},
-    passing_on="0.14.3",
+    passing_with={"deepspeed": "0.14.3"},
     symptom="Expected all tensors to be on the same device",
     since=(0, 14, 1),
     before=(0, 14, 3),

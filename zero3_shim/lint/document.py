@@ -1,0 +1,86 @@
+"""A config file's text, its values, and where each of them stands."""
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from zero3_shim.findings import Location
+from zero3_shim.lint.values import KeyPath
+
+BOM = "\ufeff"
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+
+
+class CannotCheck(Exception):
+    """The file cannot be read, or is past a limit. That says nothing of whether it would train."""
+
+
+class TooDeep(CannotCheck):
+    def __init__(self) -> None:
+        super().__init__(f"nested more than {MAX_DEPTH} levels deep, which is the limit")
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class Fault(Exception):
+    """Text that no front end can read."""
+
+    def __init__(self, message: str, fix: str, span: Span) -> None:
+        super().__init__(message)
+        self.message, self.fix, self.span = message, fix, span
+
+
+@dataclass
+class Entry:
+    key: Span
+    value: Span
+    comma: int | None = None  # the offset of the comma that follows
+
+
+QuirkKind = Literal["bom", "comment", "trailing comma", "missing comma", "literal", "quotes", "braces", "duplicate"]
+
+
+class Quirk(NamedTuple):
+    """Something that is not strict JSON, and what strict JSON has in its place where that is beyond doubt."""
+
+    kind: QuirkKind
+    span: Span
+    path: KeyPath = ()
+    strict: str | None = None
+
+
+@dataclass
+class Document:
+    file: str
+    text: str
+    values: dict[str, Any] = field(default_factory=dict)
+    entries: dict[KeyPath, Entry] = field(default_factory=dict)
+    quirks: list[Quirk] = field(default_factory=list)
+    fault: Fault | None = None
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        first = int(self.text.startswith(BOM))
+        return [first, *(match.end() for match in re.finditer(r"\r\n?|\n", self.text))]
+
+    def span_of(self, path: KeyPath) -> Span:
+        """A key with its value. For a key that is missing, the nearest block that is there."""
+        for length in range(len(path), 0, -1):
+            if entry := self.entries.get(path[:length]):
+                short = length == len(path) and "\n" not in self.text[entry.key.start : entry.value.end]
+                return Span(entry.key.start, max(entry.value.end, entry.key.end)) if short else entry.key
+        return Span(0, 0)
+
+    def locate(self, span: Span) -> Location:
+        starts = self._line_starts
+        start = max(span.start, starts[0])
+        line = bisect_right(starts, start)
+        first = starts[line - 1]
+        source = self.text[first : starts[line] if line < len(starts) else None].rstrip("\r\n")
+        return Location(self.file, line, start - first + 1, max(span.end - start, 1), source)
