@@ -1,0 +1,5 @@
+"""The fixes, by the names that `patch(model, skip=...)` takes, in the order that they are applied."""
+
+from zero3_shim.fixes.change import Plan
+
+FIXES: dict[str, Plan] = {}

@@ -1,0 +1,22 @@
+"""Picks the accelerator and imports the libraries once; every scenario then runs in forked ranks."""
+
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # the usual check starts CUDA, which a fork cannot use
+
+import torch
+from torch.distributed.elastic.agent.server import api as elastic
+
+# DeepSpeed before 0.15 imports two names that torch has since removed, and calls neither here.
+vars(elastic).setdefault("_get_socket_with_port", None)
+vars(elastic).setdefault("log", elastic.logger)
+
+if os.environ.get("ZERO3_SHIM_TEST_DEVICE", "cuda" if torch.cuda.device_count() >= 2 else "sim") == "sim":
+    from zero3_shim import simulator
+
+    simulator.install()
+
+import peft  # noqa: F401
+from transformers import Trainer  # noqa: F401

@@ -1,0 +1,212 @@
+"""Tiny models, configs and front ends that the scenarios share. See docs/testing.md."""
+
+import contextlib
+import functools
+import tempfile
+from importlib.metadata import version
+
+import deepspeed
+import pytest
+import torch
+import transformers
+from deepspeed.accelerator import get_accelerator
+from packaging.specifiers import SpecifierSet
+
+import zero3_shim
+from zero3_shim.rehearsal.parity import (
+    Outcome,
+    differences,
+    model_loss,
+    sgd,
+    to_device,
+    train_engine,
+    train_plain,
+    whole_weights,
+)
+from zero3_shim.rehearsal.ranks import run_alone, run_ranks
+
+VOCABULARY = 67  # prime, so that no number of ranks divides the weights evenly
+
+
+def has(**specifiers):
+    """`has(deepspeed=">=0.15")`"""
+    return all(version(name) in SpecifierSet(specifier) for name, specifier in specifiers.items())
+
+
+def needs(**specifiers):
+    return pytest.mark.skipif(not has(**specifiers), reason=f"needs {specifiers}")
+
+
+def device():
+    return torch.device(get_accelerator().current_device_name())
+
+
+def rank():
+    return torch.distributed.get_rank()
+
+
+def ds_config(offload="", dtype=torch.float, accumulation=1, clipping=0.0, **zero):
+    """A ZeRO-3 config under which even tiny weights are partitioned. `offload` lists "param" and "optimizer"."""
+    return {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": clipping,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.half, **({"loss_scale": 8} if dtype == torch.half else {})},
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": 3,
+            "overlap_comm": True,
+            "reduce_bucket_size": 4096,
+            "stage3_prefetch_bucket_size": 4096,
+            "stage3_param_persistence_threshold": 0,
+            **{f"offload_{what}": {"device": "cpu"} for what in offload.split(",") if what},
+            **zero,
+        },
+    }
+
+
+def tiny_lm(model_type="llama", **overrides):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 50,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 128,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "use_cache": False,
+    }
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **sizes | overrides)
+    )
+
+
+def text_batches(count=3, world_size=2, length=8):
+    ids = torch.randint(3, VOCABULARY, (count, world_size, 2, length), generator=torch.Generator().manual_seed(1))
+    return [[{"input_ids": rows, "labels": rows} for rows in by_rank] for by_rank in ids]
+
+
+def seeded(build, seed=0):
+    torch.manual_seed(seed)
+    return build()
+
+
+def partitioned(build, config, seed=0):
+    """`build()` under zero.Init, holding the weights that `seeded(build)` has."""
+    weights = dict(seeded(build, seed).named_parameters())
+    torch.manual_seed(seed)
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype_of(config)):
+        model = build()
+    for name, param in model.named_parameters():
+        with deepspeed.zero.GatheredParameters([param], modifier_rank=0), torch.no_grad():
+            param.copy_(weights[name])
+    return model
+
+
+def dtype_of(config):
+    return torch.bfloat16 if config["bf16"]["enabled"] else torch.half if config["fp16"]["enabled"] else torch.float
+
+
+def start_engine(model, config, optimizer=sgd):
+    return deepspeed.initialize(model=model, optimizer=optimizer(model), config=config)[0]
+
+
+def training_arguments(config, folder=None, **overrides):
+    arguments = {
+        "deepspeed": config,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": config["gradient_accumulation_steps"],
+        "max_grad_norm": config["gradient_clipping"],
+        "bf16": config["bf16"]["enabled"],
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "lr_scheduler_type": "constant",
+        "num_train_epochs": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+        "dataloader_pin_memory": False,
+    }
+    return transformers.TrainingArguments(str(folder or tempfile.mkdtemp()), **arguments | overrides)
+
+
+class BatchTrainer(transformers.Trainer):
+    """The real Trainer, fed this rank's batches in the order given."""
+
+    def __init__(self, model, arguments, batches, **options):
+        super().__init__(model, arguments, train_dataset=[by_rank[rank()] for by_rank in batches], **options)
+        self.model_accepts_loss_kwargs = False  # each micro-batch counts equally, as in the plain run
+
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, batch_size=None)
+
+
+def train_with_engine(model, config, batches, loss_of=model_loss, optimizer=sgd):
+    return train_engine(start_engine(model, config, optimizer), batches, loss_of)
+
+
+def train_with_trainer(model, config, batches):
+    with tempfile.TemporaryDirectory() as folder:
+        BatchTrainer(model, training_arguments(config, folder), batches).train()
+    return Outcome(weights=whole_weights(model))
+
+
+def train_with_accelerate(model, config, batches):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
+    engine, optimizer = accelerator.prepare(model, sgd(model))
+    for by_rank in batches:
+        with accelerator.accumulate(engine) if has(accelerate=">=1") else contextlib.nullcontext():
+            accelerator.backward(model_loss(engine, to_device(by_rank[rank()], device(), dtype_of(config))))
+            optimizer.step()
+    return Outcome(weights=whole_weights(model))
+
+
+FRONT_ENDS = {"deepspeed": train_with_engine, "trainer": train_with_trainer, "accelerate": train_with_accelerate}
+
+
+def assert_same(expected, actual, tolerance=1e-3):
+    assert differences(expected, actual, tolerance) == []
+
+
+def check_training(
+    build,
+    config=None,
+    batches=None,
+    *,
+    skip=(),
+    patch=True,
+    zero_init=True,
+    wrap=None,
+    front_end="deepspeed",
+    **options,
+):
+    """Train `wrap(build())` under ZeRO-3 and plainly, and assert that losses and weights agree.
+
+    `wrap` runs outside zero.Init, as `get_peft_model` does. Raises RanksFailed if the ZeRO-3 run does not finish.
+    """
+    config, batches, timeout = config or ds_config(), batches or text_batches(), options.pop("timeout", 120)
+    wrap = functools.partial(lambda wrap, model: seeded(lambda: wrap(model), 1), wrap or (lambda model: model))
+
+    def plain():
+        model = wrap(seeded(build)).train()
+        optimizer = options.get("optimizer", sgd)(model)
+        accumulation, clipping = config["gradient_accumulation_steps"], config["gradient_clipping"]
+        return train_plain(model, batches, optimizer, accumulation, clipping, options.get("loss_of", model_loss))
+
+    def under_zero3():
+        model = wrap(partitioned(build, config) if zero_init else seeded(build)).train()
+        if patch:
+            zero3_shim.patch(model, skip=skip)
+        return FRONT_ENDS[front_end](model, config, batches, **options)
+
+    expected = run_alone(plain)
+    for actual in run_ranks(under_zero3, len(batches[0]), timeout):
+        assert_same(expected, actual, 1e-3 if dtype_of(config) == torch.float else 0.3)

@@ -1,0 +1,108 @@
+"""Builds the C++ backend and registers it with torch as the device type `sim`."""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import re
+import subprocess
+import tempfile
+import types
+from importlib import resources
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+NAME = "sim"
+DEVICE_COUNT = 4
+_SOURCE = Path(__file__).with_name("backend.cpp")
+
+
+class BuildError(RuntimeError):
+    """The backend could not be compiled on this machine."""
+
+
+def install_device() -> None:
+    """Register the device with torch alone, which is enough for plain models and device maps."""
+    if hasattr(torch, NAME):
+        return
+    _load_backend()
+    torch.utils.rename_privateuse1_backend(NAME)
+    torch.ops.zero3_simulator.install(_ops_without_device_check())
+    torch.library.impl("aten::histc", "PrivateUse1", _histc)
+    torch._register_device_module(NAME, _device_module())
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.distributed.Backend.backend_capability["gloo"].append(NAME)  # as gloo takes CUDA tensors
+
+
+def set_capacity(size: int) -> None:
+    """Set the bytes of memory that each device reports having."""
+    torch.ops.zero3_simulator.set_capacity(size)
+
+
+def _load_backend() -> None:
+    from torch.utils import cpp_extension
+
+    digest = hashlib.sha256(_SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root())
+    library = cache / f"zero3_simulator_{digest}.so"
+    if library.exists():
+        torch.ops.load_library(str(library))
+        return
+    cache.mkdir(parents=True, exist_ok=True)
+    # A private folder: torch's shared one keeps a lock file after an interrupted build, and then waits for ever.
+    with tempfile.TemporaryDirectory(dir=cache) as folder, mock.patch.dict(os.environ, PATH=_path_with_ninja()):
+        try:
+            cpp_extension.load(library.stem, [str(_SOURCE)], ["-O1"], build_directory=folder, is_python_module=False)
+        except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+            raise BuildError(
+                "could not build the simulated accelerator, which needs a C++20 compiler (g++ 12 or later), ninja and "
+                f"torch 2.13 (this is {torch.__version__}): {str(error)[-1000:]}"
+            ) from error
+        Path(folder, library.name).replace(library)
+
+
+def _path_with_ninja() -> str:
+    """DeepSpeed installs ninja into the environment, which need not be activated."""
+    folders = [importlib.import_module("ninja").BIN_DIR] if importlib.util.find_spec("ninja") else []
+    return os.pathsep.join([os.environ.get("PATH", ""), *folders])
+
+
+def _ops_without_device_check() -> list[str]:
+    """Ops that torch exempts from CUDA's exact same-device check: they accept 0-dim CPU tensors."""
+    text = (resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text()
+    entries = text.split("\n- func: ")[1:]
+    return ["aten::" + entry.split("(")[0] for entry in entries if re.search(r"^  device_check: NoCheck", entry, re.M)]
+
+
+def _histc(self: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> torch.Tensor:
+    """CUDA accepts integers here and the CPU kernel does not; transformers' MoE routing relies on it."""
+    return torch.histc(self.cpu().double(), bins, min, max).to(self.device, self.dtype)
+
+
+def _device_module() -> types.ModuleType:
+    """What `torch.cuda` is to CUDA. Random numbers come from the CPU generator."""
+    module = types.ModuleType(f"torch.{NAME}")
+    vars(module).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        is_bf16_supported=lambda: True,
+        device_count=lambda: DEVICE_COUNT,
+        current_device=torch.accelerator.current_device_index,
+        set_device=torch.accelerator.set_device_index,
+        device=lambda d: torch.accelerator.device_index(d if isinstance(d, int) else torch.device(d).index),
+        synchronize=lambda device=None: None,
+        empty_cache=lambda: None,
+        mem_get_info=torch.accelerator.get_memory_info,
+        Stream=torch.Stream,
+        Event=torch.Event,
+        current_stream=torch.accelerator.current_stream,
+        stream=lambda stream: contextlib.nullcontext(),
+        _is_in_bad_fork=lambda: False,
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+    )
+    return module
