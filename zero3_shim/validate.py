@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from zero3_shim.findings import Finding
@@ -40,9 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _launcher_rank(arguments: list[str]) -> str:
     """RANK counts only under a launcher: a job script may set it for a whole node."""
     flags = [argument.partition("=")[2] for argument in arguments if argument.startswith("--local_rank=")]
-    flags += [value for flag, value in zip(arguments, arguments[1:], strict=False) if flag == "--local_rank"]
+    flags += [value for flag, value in pairwise(arguments) if flag == "--local_rank"]
     local_rank = flags[0] if flags else os.environ.get("LOCAL_RANK")
-    return os.environ.get("RANK") or local_rank if local_rank in ("0", "-1") else local_rank or "0"
+    return (os.environ.get("RANK") or "0") if local_rank == "0" else local_rank or "0"
 
 
 def _job(options: argparse.Namespace) -> Job:

@@ -106,7 +106,10 @@ class KeyFinder:
             case ast.DictComp(ast.Name(name), item, [ast.comprehension(ast.Name(), items)]) if isinstance(
                 names := value(items), list
             ):
-                return {scope.names[name]: value(item) for scope.names[name] in names}
+                parts = {}
+                for scope.names[name] in names:
+                    parts[scope.names[name]] = value(item)
+                return parts
             case ast.Call(callee, arguments, keywords) if follow_calls:
                 named = {keyword.arg: value(keyword.value) for keyword in keywords}
                 value(callee)

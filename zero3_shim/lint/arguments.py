@@ -27,7 +27,7 @@ def parse_argument(text: str) -> tuple[str, Any]:
         "a whole number above 0": number if isinstance(number, int) and number > 0 else None,
         "a number": number,
         "true or false": as_boolean(written),
-        "a name": written.lower() or None,
+        "a name": written or None,
     }
     value = readings[READ[name]] if name in READ else written
     if value is None:

@@ -14,7 +14,7 @@ from zero3_shim.lint.job import Job
 from zero3_shim.lint.launch import Launch, is_launch_config
 from zero3_shim.lint.rule import Problem, Rule, Subject, Text
 from zero3_shim.lint.rules import RULES
-from zero3_shim.lint.values import key_path
+from zero3_shim.lint.values import dotted, key_path
 
 MAX_FINDINGS_PER_RULE = 100  # in one file
 _MAX_PASSES = 50
@@ -76,7 +76,8 @@ class Checker:
         """What the rules say of the config that accelerate builds, moved to the YAML keys that it came from."""
         for rule, problem in self._problems("config", Config(launch.inline_config(), launch.job), launch.job):
             if path := launch.source_of(key_path(problem.path)):
-                yield rule, replace(problem, path=path, edit=None)
+                fix = f"{problem.fix} Here, {path[-1]} stands for {dotted(problem.path)}."
+                yield rule, replace(problem, path=path, fix=fix, edit=None)
 
     def _problems(self, kind: Subject, subject: Any, job: Job) -> Iterator[tuple[Rule, Problem]]:
         for code, rule in RULES.items():

@@ -49,12 +49,12 @@ class Launch:
         written = self.block.get(FILE)
         self.written_file = written if isinstance(written, str) and written != "none" else None
         self.has_inline_config = self.uses_deepspeed and self.written_file is None
-        processes = self.values.get("num_processes")
+        processes = None if self.values.get("parallelism_config") else self.values.get("num_processes")
         precision = self.values.get("mixed_precision")
         self.job = replace(
             job,
             frontend="accelerate" if job.frontend == "deepspeed" else job.frontend,
-            world_size=job.world_size or (processes if type(processes) is int and processes > 0 else None),
+            world_size=job.world_size or (processes if type(processes) is int and 0 < processes < 2**31 else None),
             mixed_precision=precision.lower() if isinstance(precision, str) else None,
         )
 

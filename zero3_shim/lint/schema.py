@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,6 +68,15 @@ class Schema:
             values = [value for release, value in history(table, name) if release <= self.release]
             if values and values[-1] is not None:
                 yield name, values[-1]
+
+    @cached_property
+    def homes(self) -> dict[str, list[KeyPath]]:
+        """For each key's own name, the blocks that have it."""
+        homes: dict[str, list[KeyPath]] = {}
+        for path, key in self.keys.items():
+            if not key.refused and path[0] not in ("bfloat16", "autotuning", "data_efficiency", "compression_training"):
+                homes.setdefault(path[-1], []).append(path[:-1])
+        return homes
 
     def children(self, parent: KeyPath) -> list[str]:
         return [
