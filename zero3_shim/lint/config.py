@@ -119,8 +119,9 @@ class Config:
         written = self.get(f"{block}.enabled")
         if self.job.frontend == "deepspeed" or (self.has(block) and written != AUTO):
             return as_boolean(written) is True
-        asked = [kind for kind in ("fp16", "bf16") if self.job.args.get(kind)] or [self.job.mixed_precision]
-        return name in asked if asked != [None] else self.job.args.get(name)
+        if asked := [kind for kind in ("fp16", "bf16") if self.job.args.get(kind)]:
+            return name in asked
+        return self.job.mixed_precision == name if self.job.mixed_precision else self.job.args.get(name)
 
     @property
     def precision(self) -> str | None:

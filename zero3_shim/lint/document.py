@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from zero3_shim.findings import Location
-from zero3_shim.lint.values import KeyPath
+from zero3_shim.lint.values import ABSENT, KeyPath, lookup
 
 BOM = "\ufeff"
 MAX_BYTES = 1 << 20
@@ -72,7 +72,7 @@ class Document:
     def span_of(self, path: KeyPath) -> Span:
         """A key with its value. For a key that is missing, the nearest block that is there."""
         for length in range(len(path), 0, -1):
-            if entry := self.entries.get(path[:length]):
+            if lookup(self.values, path[:length]) is not ABSENT and (entry := self.entries.get(path[:length])):
                 short = length == len(path) and "\n" not in self.text[entry.key.start : entry.value.end]
                 return Span(entry.key.start, max(entry.value.end, entry.key.end)) if short else entry.key
         return Span(0, 0)

@@ -92,7 +92,9 @@ def _insertion(document: Document, path: KeyPath, value: Any) -> list[Splice]:
         return []
     text, last = document.text, document.entries[siblings[-1]]
     space = text[_space_before(text, last.key.start, " \t\r\n") : last.key.start]
-    gap = re.sub(r"^\s*?(?=(?:\r\n|\n|\r)[ \t]*\Z)", "", space) or " "
+    indent = len(space.rstrip(" \t"))
+    newline = "\r\n" if space[:indent].endswith("\r\n") else space[:indent][-1:]
+    gap = newline + space[indent:] or " "
     new = f"{json.dumps(path[-1])}: {json.dumps(value)}"
     if text[last.value.end :].lstrip().startswith("}"):
         return [Splice(Span(last.value.end, last.value.end), f",{gap}{new}")]

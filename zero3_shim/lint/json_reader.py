@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"(?://|#)[^\r\n]*|/\*.*?\*/", re.DOTALL)
 _STRING = re.compile(r""""(?:[^"\\\r\n]|\\.)*"|'(?:[^'\\\r\n]|\\.)*'""")
 _BARE_KEY = re.compile(r"""[^\s,:\[\]{}"']+""")
 _BARE_VALUE = re.compile(r"(?:[^\s,\]}#/]|/(?![/*])|[ \t]+(?=[^\s,\]}#/\"']))+")
-_JSON_SCALAR = re.compile(r"true|false|null|NaN|-?Infinity|-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_JSON_SCALAR = re.compile(r"true|false|null|NaN|-?Infinity|-?(?:0|[1-9][0-9]{0,3999})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _PYTHON_NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]{0,99}(?:\.[0-9_]*)?|\.[0-9_]+)(?:[eE][-+]?[0-9]{1,2})?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

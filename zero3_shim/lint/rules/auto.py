@@ -18,6 +18,7 @@ from zero3_shim.lint.config import (
 from zero3_shim.lint.edits import Delete, Edit, Rename
 from zero3_shim.lint.job import HUGGING_FACE
 from zero3_shim.lint.rule import Example, Problem, rule
+from zero3_shim.lint.rules.types import ALWAYS_USED
 from zero3_shim.lint.values import AUTO, KeyPath, dotted, walk
 
 _PREFETCH = f"{ZERO}.stage3_prefetch_bucket_size"
@@ -32,7 +33,7 @@ _FILLED_BY_ACCELERATE = {
     *_HAVE_OWN_RULES,
 }
 _FILLED_BY_TRAINER = _FILLED_BY_ACCELERATE | {"optimizer.params.betas", "optimizer.params.eps"}
-_CRASH_UNFILLED = (BATCH, MICRO_BATCH, ACCUMULATION, CLIPPING, "steps_per_print", "wall_clock_breakdown")
+_SWITCHES = ("fp16.enabled", "bf16.enabled", "prescale_gradients")
 
 
 def _autos(config: Config) -> Iterator[KeyPath]:
@@ -95,14 +96,15 @@ def auto_without_frontend(config: Config) -> Iterator[Problem]:
         name, key = dotted(path), config.schema.keys.get(path)
         if name in _HAVE_OWN_RULES or path[:2] == (ZERO, "zenflow"):
             continue
-        if name in _CRASH_UNFILLED or path[:2] in (("optimizer", "params"), ("scheduler", "params")):
+        used = key is not None and name in ALWAYS_USED and name not in _SWITCHES
+        if used or path[:2] in (("optimizer", "params"), ("scheduler", "params")):
             yield Problem(path, f'nothing fills "auto" for {name}, so the run crashes', fix)
         elif key and key.checked:
             default = "off" if path[-1] == "enabled" else "at DeepSpeed's default"
             yield Problem(path, f'nothing fills "auto", so {name} stays {default}', fix, severity=WARNING)
         elif key and key.type in ("bool", "float"):
             effect = "counts as true" if key.type == "bool" else "stays text"
-            harmful = name in ("fp16.enabled", "bf16.enabled", "prescale_gradients", "gradient_predivide_factor")
+            harmful = name in _SWITCHES
             yield Problem(path, f'nothing fills "auto", so {name} {effect}', fix, severity=None if harmful else WARNING)
 
 

@@ -13,7 +13,7 @@ from zero3_shim.lint.values import ABSENT, AUTO, KeyPath, as_boolean, closest, d
 
 _OTHER_NAMES = {"max_grad_norm": CLIPPING, "per_device_train_batch_size": MICRO_BATCH, "zero_stage": f"{ZERO}.stage"}
 _OPTIMIZER_PARAMS = ("lr", "betas", "eps", "weight_decay", "momentum", "torch_adam", "adam_w_mode")
-_REPLACED = {("aio", "thread_count"): "intra_op_parallelism"}
+_REPLACED: dict[KeyPath, str] = {("aio", "thread_count"): "intra_op_parallelism"}
 
 
 class _Stray(NamedTuple):

@@ -28,7 +28,7 @@ _DTYPES = ["fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "h
 _DTYPES += ["torch.float32", "torch.bfloat16", "torch.float16"]
 _COUNT = Key("int", gt=0, nullable=True)
 # What DeepSpeed demands of keys that it takes as written and uses in every run. Their source has no types to read.
-_ALWAYS_USED = {
+ALWAYS_USED = {
     BATCH: _COUNT,
     MICRO_BATCH: _COUNT,
     ACCUMULATION: _COUNT,
@@ -37,6 +37,7 @@ _ALWAYS_USED = {
     "gradient_predivide_factor": Key("float", gt=0),
     "prescale_gradients": Key("bool", nullable=True),
     "wall_clock_breakdown": Key("bool"),
+    "flops_profiler.enabled": Key("bool"),
     "fp16.enabled": Key("bool", nullable=True),
     "bf16.enabled": Key("bool", nullable=True),
     "optimizer.type": Key("str", nullable=True),
@@ -50,6 +51,12 @@ _ALWAYS_USED = {
     "gradient_allreduce_op": Key(choices=["mean", "sum"]),
     "communication_data_type": Key(choices=["fp32", "bf16", "fp16"], nullable=True),
 }
+_ALWAYS_OPENED = (
+    *("optimizer", "scheduler", "fp16", "bf16", "aio", "activation_checkpointing", "checkpoint", "data_types"),
+    *("flops_profiler", "autotuning", "data_efficiency", "pipeline"),
+)
+_NO_BOOLEAN = ("fp16.loss_scale", "fp16.loss_scale_window", "fp16.min_loss_scale")
+_MAY_BE_NULL = ("bf16", "bfloat16", "aio")
 _ANY_CASE = ("checkpoint.tag_validation", "gradient_allreduce_op", "communication_data_type")
 _PARAMETERS = {
     "optimizer": dict.fromkeys(("lr", "eps", "weight_decay", "momentum"), Key("float", ge=0)),
@@ -72,23 +79,33 @@ _BOUNDS = {
 _PYDANTIC_2 = (0, 15, 0)
 
 
+def _demand(config: Config, name: str, key: Key) -> Key | None:
+    """What is asked of a value, where DeepSpeed's code asks something other than its declared type."""
+    if name == "communication_data_type" and config.job.deepspeed < (0, 14, 1):
+        return Key(choices=["fp32", "bfp16", "fp16"], nullable=True)
+    if name == f"{ZERO}.zenflow.select_strategy":
+        return Key(choices=["auto", "step", "epoch"])
+    if name.startswith(f"{ZERO}.leaf_module"):  # takes null, and one name in place of a list
+        return key._replace(nullable=True, type=key.type if key.type == "object" else None)
+    return None if key.checked else ALWAYS_USED.get(name)
+
+
 def _typed(config: Config) -> Iterator[tuple[KeyPath, Any, Key, bool]]:
     """Each value with what is asked of it, and whether a wrong one is sure to break the run."""
     hugging_face = config.job.frontend != "deepspeed"
     for path, value, key in known_keys(config):
         name = ".".join(path)
-        if (value == AUTO and key.type != "object") or (hugging_face and name == "steps_per_print"):
-            continue  # "auto" has rules of its own, and accelerate overwrites steps_per_print
-        if (value == AUTO and key.checked and len(path) > 1) or (name == ZERO and isinstance(value, bool)):
-            continue
-        if name == "communication_data_type" and config.job.deepspeed < (0, 14, 1):
-            yield path, value, _ALWAYS_USED[name]._replace(choices=["fp32", "bfp16", "fp16"]), True
-        elif name == f"{ZERO}.zenflow.select_strategy":
-            yield path, value, key._replace(type=None, choices=["auto", "step", "epoch"]), True
-        elif name in _ALWAYS_USED and not key.checked:
-            yield path, value, _ALWAYS_USED[name], True
-        elif value is not None or key.checked or (key.type == "object" and name not in ("bf16", "bfloat16")):
-            yield path, value, key, key.checked or key.strict or name in ("optimizer", "scheduler", "fp16", "bf16")
+        if (value == AUTO and (key.checked or key.type != "object")) or (name == ZERO and isinstance(value, bool)):
+            continue  # these have rules of their own
+        if name == "steps_per_print" and (hugging_face or (is_number(value) and value < 0)):
+            continue  # accelerate overwrites it
+        if demand := _demand(config, name, key):
+            yield path, value, demand, True
+        elif key.type == "object" and not key.checked:
+            if value is not None or name not in _MAY_BE_NULL:
+                yield path, value, key, key.strict or name in _ALWAYS_OPENED
+        elif value is not None or key.checked:
+            yield path, value, key, key.checked
     for block, keys in _PARAMETERS.items():
         for name, value in config.block(f"{block}.params").items():
             per_group = block == "scheduler" and isinstance(value, list | None)
@@ -111,13 +128,13 @@ def _fits(value: Any, key: Key, lenient: bool) -> bool:
         return key.nullable
     match key.type:
         case "object":
-            return isinstance(value, Mapping)
+            return isinstance(value, Mapping) or (lenient and key.checked and value == [])
         case "bool":
             return value in (0, 1)
         case "int" | "float":
             return isinstance(value, int | float)
         case "str":
-            return isinstance(value, str) or (lenient and key.checked and is_number(value))
+            return isinstance(value, str) or (lenient and key.checked and isinstance(value, int | float))
         case "list":
             return isinstance(value, list)
     return True
@@ -134,8 +151,9 @@ def wrong_type(config: Config) -> Iterator[Problem]:
 
     For a key that DeepSpeed neither checks nor always uses, this is a warning.
     """
+    lenient = config.job.deepspeed < _PYDANTIC_2
     for path, value, key, certain in _typed(config):
-        if _unquoted(value, key) is None and not _fits(value, key, config.job.deepspeed < _PYDANTIC_2):
+        if _unquoted(value, key) is None and not _fits(value, key, lenient and path[-1] != "nvme_path"):
             offload = dotted(path) in (OFFLOAD_OPTIMIZER, OFFLOAD_PARAM)
             wanted = 'a block, such as {"device": "cpu"}' if offload else _NOUNS.get(key.type or "", "a value")
             yield Problem(
@@ -143,6 +161,11 @@ def wrong_type(config: Config) -> Iterator[Problem]:
                 f"{dotted(path)} is {quote(value)}, which {'stops the run' if certain else 'DeepSpeed may misread'}",
                 f"Write {wanted}.",
                 severity=None if certain else WARNING,
+            )
+        elif isinstance(value, bool) and key.checked and dotted(path) in _NO_BOOLEAN:
+            message = f"{dotted(path)} is {quote(value)}, which recent releases refuse"
+            yield Problem(
+                path, message, "Write a number.", severity=None if config.job.deepspeed >= (0, 19, 3) else WARNING
             )
     betas = config.get("optimizer.params.betas")
     pair = isinstance(betas, list) and len(betas) >= 2 and all(map(is_number, betas))
@@ -216,6 +239,8 @@ def quoted_value(config: Config) -> Iterator[Problem]:
 
 def _effect_of_quotes(config: Config, name: str, value: str, key: Key, certain: bool) -> tuple[Severity, str]:
     frontend = config.job.frontend
+    if name == STAGE and config.job.deepspeed < _PYDANTIC_2:
+        return ERROR, "DeepSpeed refuses it"
     if name == STAGE and frontend != "deepspeed" and config.stage == 3:
         return ERROR, "accelerate does not see ZeRO-3, so every rank loads the whole model and saves empty weights"
     if name in ("fp16.enabled", "bf16.enabled") and frontend == "trainer":
@@ -224,7 +249,7 @@ def _effect_of_quotes(config: Config, name: str, value: str, key: Key, certain: 
         if key.type == "int" and not re.fullmatch(r"\s*[-+]?\d[\d_]*(\.0+)?\s*", value):
             return ERROR, "DeepSpeed refuses it"
         return NOTE, "DeepSpeed converts it, but other tools may not"
-    if key.type == "bool" and name != "wall_clock_breakdown":
+    if key.type == "bool" and name not in ("wall_clock_breakdown", "flops_profiler.enabled"):
         if as_boolean(value):
             return NOTE, "it works, but only because any text counts as true"
         return ERROR if certain else WARNING, "any text counts as true"
