@@ -16,10 +16,13 @@ def configure() -> None:
     training_args.is_torch_bf16_gpu_available = lambda: True
     prepare_backend = PartialState._prepare_backend
 
-    def prepare_simulated_backend(state: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]:
+    def prepare_simulated_backend(state: Any, *args: Any, **kwargs: Any) -> tuple[str | None, Any]:
         index = max(int(os.environ.get("LOCAL_RANK", 0)), 0)
         getattr(torch, NAME).set_device(index)
         state.device = torch.device(NAME, index)
+        if "LOCAL_RANK" not in os.environ:  # one process, as under a device_map
+            os.environ["ACCELERATE_TORCH_DEVICE"] = str(state.device)
+            return prepare_backend(state, *args, **kwargs)
         return BACKEND, prepare_backend(state, *args, **kwargs)[1]
 
     PartialState._prepare_backend = prepare_simulated_backend
