@@ -8,6 +8,7 @@ from collections.abc import Sequence
 # Imported on use: `validate` must answer without the seconds that torch takes to import.
 COMMANDS = {
     "validate": ("zero3_shim.validate", "check DeepSpeed and accelerate configs"),
+    "cluster": ("zero3_shim.cluster", "check that the nodes of a job agree and can talk"),
     "config": ("zero3_shim.reference", "print a reference config"),
 }
 

@@ -1,0 +1,108 @@
+"""Carries the cluster check's reports to rank 0 and its decisions back.
+
+It uses the job's own store and no process group, so it works when a node is missing or the backend is misconfigured.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from zero3_shim.nodes.place import Place
+
+T = TypeVar("T")
+
+_PAUSE = 0.02
+_SLACK = 5
+_LEAST_PATIENCE = 20  # a short wait for nodes to join must not cut short their work
+
+
+class NoAnswer(Exception):
+    """The store, which node 0 keeps, cannot be reached."""
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Raises TimeoutError and abandons `work`: torch's own timeouts do not cover a link that has gone quiet."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([result], seconds).done:
+        raise TimeoutError(f"no answer within {seconds:g} s")
+    return result.result()
+
+
+class Meeting:
+    def __init__(self, place: Place, timeout: float) -> None:
+        self.place, self.timeout, self.patience = place, timeout, max(timeout, _LEAST_PATIENCE)
+        self.present = list(range(place.world_size))  # rank 0 stops waiting for a rank once it has missed a round
+        prefix = f"zero3_shim.cluster/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self.store = dist.PrefixStore(prefix, self._ask(timeout, self._open))
+
+    def gather(self, topic: str, report: Any, seconds: float) -> dict[int, Any]:
+        """On rank 0, the reports that came in time, by rank. Empty elsewhere."""
+        self._ask(self.patience, lambda: self.store.set(f"{topic}/{self.place.rank}", json.dumps(report)))
+        if self.place.rank:
+            return {}
+        deadline = time.monotonic() + seconds
+        self.present = [rank for rank in self.present if self._arrives(f"{topic}/{rank}", deadline)]
+        return {rank: json.loads(self.store.get(f"{topic}/{rank}")) for rank in self.present}
+
+    def announce(self, topic: str, decision: T) -> T:
+        """Rank 0's `decision`, on every rank."""
+        if self.place.rank == 0:
+            self.store.set(topic, json.dumps(decision))
+            return decision
+
+        def listen() -> Any:
+            self._arrives(topic, float("inf"))
+            return json.loads(self.store.get(topic))
+
+        # Rank 0 may spend that long on its own work, and as long again waiting for the others.
+        return self._ask(2 * self.patience + _SLACK, listen)
+
+    def _arrives(self, key: str, deadline: float) -> bool:
+        while not self.store.check([key]):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_PAUSE)
+        return True
+
+    def _ask(self, seconds: float, work: Callable[[], T]) -> T:
+        try:
+            return within(seconds + _SLACK, work)
+        except (OSError, RuntimeError) as error:
+            raise NoAnswer(str(error).partition("\n")[0]) from None
+
+    def _open(self) -> "dist.Store":
+        place = self.place
+        if place.world_size == 1:
+            return dist.HashStore()
+        serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if not serves:
+            self._await_server()
+        timeout = timedelta(seconds=self.patience)
+        return dist.TCPStore(place.address, place.port, place.world_size, serves, timeout, wait_for_workers=False)
+
+    def _await_server(self) -> None:
+        """torch's client would overrun the timeout, and print a stack trace for each attempt."""
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                return socket.create_connection((self.place.address, self.place.port), timeout=2).close()
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
