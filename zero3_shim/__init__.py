@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zero3_shim.loading import from_pretrained as from_pretrained
     from zero3_shim.patching import patch as patch
     from zero3_shim.patching import report as report
 
 # Imported on first use: the validator must answer without the seconds that torch takes to import.
 _HOMES = {
+    "from_pretrained": "zero3_shim.loading",
     "patch": "zero3_shim.patching",
     "report": "zero3_shim.patching",
 }

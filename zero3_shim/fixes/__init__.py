@@ -1,5 +1,8 @@
 """The fixes, by the names that `patch(model, skip=...)` takes, in the order that they are applied."""
 
+from zero3_shim.fixes import loading
 from zero3_shim.fixes.change import Plan
 
-FIXES: dict[str, Plan] = {}
+FIXES: dict[str, Plan] = {
+    "loading": loading.plan,
+}
