@@ -1,0 +1,48 @@
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
+
+from local_cluster.hosts import NamespaceHosts, Unavailable, wait_until
+from local_cluster.jobs import LAUNCHERS, SERVICES
+
+
+@pytest.fixture
+def hosts():
+    # pytest's own folders have names too long for munge's socket.
+    with tempfile.TemporaryDirectory(prefix="zero3-hosts-") as folder:
+        try:
+            made = NamespaceHosts(Path(folder))
+        except Unavailable as reason:
+            pytest.skip(str(reason))
+        with contextlib.closing(made):
+            yield made
+
+
+@pytest.fixture(params=LAUNCHERS)
+def launcher(request, hosts):
+    """Each launcher's name, with the service that it needs running on the hosts."""
+    try:
+        SERVICES.get(request.param, lambda hosts: None)(hosts)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    return request.param
+
+
+@pytest.fixture
+def leftovers(hosts, launcher):
+    """Gives the commands that run on the hosts and did not before the test, after waiting up to `seconds` for none."""
+
+    def running():
+        return {process for node in (0, 1) for process in hosts.processes(node)}
+
+    def find(seconds):
+        wait_until(lambda: running() <= before, seconds)
+        return [" ".join(process.cmdline())[:150] for process in running() - before]
+
+    before = running()
+    return find
