@@ -1,0 +1,155 @@
+"""Plans the hooks and the moves of a model that spans devices, or has accelerate's hooks."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from zero3_shim.fixes.change import Change
+from zero3_shim.fixes.device_map.blocks import Room, plan_blocks
+from zero3_shim.fixes.device_map.hook import AlignDevicesHook
+from zero3_shim.fixes.device_map.offload import convert, plan_ties
+from zero3_shim.fixes.device_map.structure import Node, has_forward, survey
+from zero3_shim.fixes.device_map.tensors import CPU, as_device, move_own_tensors, own_tensors, size_of, weights_of
+from zero3_shim.upstream.dispatch import attach, device_hook, device_map, drop_move_guards, unmoved_arguments
+from zero3_shim.upstream.dispatch_lora import can_restart, empty_adapter_weights, restart_adapters
+
+
+def plan_spread(model: nn.Module, in_forward: bool) -> list[Change]:
+    return list(_Planner(model, in_forward).changes())
+
+
+class _Planner:
+    def __init__(self, model: nn.Module, in_forward: bool) -> None:
+        self.root = survey(model)
+        self.in_forward = in_forward
+        self.room = Room()
+        self.dispatched = any(node.hook is not None for node in self.root.walk())
+        self.places = device_map(model) if self.dispatched else {}
+        self.skip_keys = unmoved_arguments(model)
+        self.unhooked: list[tuple[nn.Module, torch.device | None]] = []
+        self.seen: set[int] = set()
+
+    def changes(self) -> Iterator[Change]:
+        root = self.root
+        yield from plan_blocks(root, self.room)
+        hooks = {id(node.hook): node.hook for node in root.walk() if node.hook is not None}
+        if stock := [hook for hook in hooks.values() if not isinstance(hook, AlignDevicesHook)]:
+            action = (
+                "accelerate's hooks now follow moved weights, bring each layer its cache, and train offloaded weights"
+            )
+            yield Change("", action, functools.partial(_extend, stock))
+        if offloaded := [node.module for node in root.walk() if node.hook is not None and node.hook.offload]:
+            yield from plan_ties(root.module)
+            if fixed := [module for module in offloaded if "_apply" not in vars(module)]:
+                action = "`.to()` on an offloaded module changes where it runs, instead of failing"
+                yield Change("", action, functools.partial(_allow_moves, root.module, fixed))
+        first = next((node.device for node in root.walk() if node.device), None)
+        yield from self._place(root, first or next(weights_of(root.module)).device)
+        if self.unhooked:
+            action = "hooked the modules that had no hook, so that their inputs reach their weights"
+            yield Change("", action, self._attach)
+        for node in root.walk():
+            if node.is_trunk and has_forward(node.module):
+                yield from self._join_tokens(node)
+
+    def _place(self, node: Node, inherited: torch.device) -> Iterator[Change]:
+        """`inherited` is the device on which the module's parent works."""
+        if not node.has_tensors or id(node.module) in self.seen:
+            return
+        self.seen.add(id(node.module))
+        device = self._device_for(node, inherited)
+        only_buffers = next(weights_of(node.module), None) is None
+        if node.moved_to and not (only_buffers and node.moved_to == CPU != inherited):
+            device = node.moved_to
+            follow = functools.partial(AlignDevicesHook.follow, node.hook, node.module)
+            yield Change(node.name, f"inputs go to {device}, where it now is; its hook said {node.device}", follow)
+        elif self.dispatched and device != CPU:
+            yield from self._bring_strays(node, device)
+        if node.children and (empty := empty_adapter_weights(node.module)):
+            yield self._fill_adapters(node, empty, device)
+        if node.hook is None and has_forward(node.module):
+            if node.is_block or not node.mapped:
+                self.unhooked.append((node.module, device))
+            elif node is self.root:
+                self.unhooked.append((node.module, None))
+        for child in node.children:
+            yield from self._place(child, device)
+
+    def _device_for(self, node: Node, inherited: torch.device) -> torch.device:
+        if node.device:
+            return node.device
+        if node.mapped:
+            parts = (*node.embeddings(), *node.walk())
+            return next((part.device for part in parts if part.device and part.mapped), next(iter(node.mapped)))
+        place = self.places.get(node.name, "disk")
+        return inherited if place in ("cpu", "disk") else as_device(place)
+
+    def _bring_strays(self, node: Node, device: torch.device) -> Iterator[Change]:
+        """Tensors that dispatch never saw are still on the CPU. A module with no room elsewhere runs there."""
+        module = node.module
+        held = module._buffers.values() if node.hook is not None else own_tensors(module)
+        strays = [tensor for tensor in held if tensor is not None and tensor.is_cpu]
+        if strays and self.room.take(device, size_of(strays)):
+            move = _move_buffers if node.hook is not None else functools.partial(move_own_tensors, node.name)
+            action = f"moved to {device}: the device_map left its tensors on the CPU"
+            yield Change(node.name, action, functools.partial(move, module, device))
+
+    def _fill_adapters(self, node: Node, names: list[str], device: torch.device) -> Change:
+        # By the first forward, an optimizer holds the empty weights, and a checkpoint may have been loaded into them.
+        model = self.root.module
+        if self.in_forward or not can_restart(model, names):
+            return Change(node.name, "refused: its adapter has no data", functools.partial(_refuse_adapter, node.name))
+        restart = functools.partial(restart_adapters, model, node.module, names, device)
+        return Change(node.name, f"its new adapter, which had no data, is initialised on {device}", restart)
+
+    def _join_tokens(self, trunk: Node) -> Iterator[Change]:
+        embeddings = trunk.embeddings()
+        name = embeddings[0].name.removeprefix(f"{trunk.name}." if trunk.name else "") if embeddings else None
+        if name != getattr(trunk.hook, "embedding", None):
+            action = f"masks and positions go to the device of {name}" if name else "its embedding is gone"
+            yield Change(trunk.name, action, functools.partial(self._name_embedding, trunk.module, name))
+        for other in embeddings[1:]:
+            apart = other.device and embeddings[0].device and other.device != embeddings[0].device
+            if apart and other in trunk.children and not getattr(other.hook, "detour", False):
+                action = f"its output returns from {other.device}, to be added to the tokens' embeddings"
+                yield Change(other.name, action, functools.partial(setattr, other.hook, "detour", True))
+
+    def _attach(self) -> None:
+        for module, device in self.unhooked:
+            hook = AlignDevicesHook(device, io_same_device=module is self.root.module, skip_keys=self.skip_keys)
+            attach(module, hook)
+            if device is not None:
+                hook.follow(module)
+
+    def _name_embedding(self, module: nn.Module, name: str | None) -> None:
+        if device_hook(module) is None:
+            attach(module, AlignDevicesHook(skip_keys=self.skip_keys))
+        device_hook(module).embedding = name
+
+
+def _extend(hooks: list[object]) -> None:
+    for hook in hooks:
+        hook.__class__ = AlignDevicesHook
+
+
+def _allow_moves(model: nn.Module, offloaded: list[nn.Module]) -> None:
+    """Older Trainers move even an offloaded model to their device."""
+    drop_move_guards(model)
+    for module in offloaded:
+        vars(module)["_apply"] = functools.partial(convert, module)
+
+
+def _refuse_adapter(name: str) -> None:
+    raise RuntimeError(
+        f"zero3_shim: the adapter of {name} has no data, because PEFT put it on the meta device beside an offloaded "
+        "weight. For plain LoRA, call zero3_shim.patch(model) right after get_peft_model. For other adapters, keep the "
+        "adapted layers on an accelerator in the device_map, or add the adapter before dispatch_model."
+    )
+
+
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.is_cpu:
+            module._buffers[name] = buffer.to(device)
