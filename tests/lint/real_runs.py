@@ -7,8 +7,10 @@ from pathlib import Path
 import deepspeed
 import torch
 import transformers
-from harness import device, rank, seeded, text_batches, tiny_lm
+from harness import device, has, rank, seeded, text_batches, tiny_lm
+from torch.utils.cpp_extension import get_default_build_root
 
+from zero3_shim.lint.job import CURRENT
 from zero3_shim.rehearsal.parity import to_device, whole_weights
 from zero3_shim.rehearsal.ranks import run_ranks
 
@@ -27,6 +29,12 @@ class Run:
     clipping: float
     offloads_optimizer: bool
     offloads_parameters: bool
+    swapped: list  # the files that tensors were swapped to
+
+    @property
+    def largest_step(self):
+        """Adam moves a weight by about the learning rate at each step."""
+        return max((weight - self.before[name]).abs().max().item() for name, weight in self.after.items())
 
     @property
     def learned(self):
@@ -39,6 +47,9 @@ def train(folder, file, job, wrap=lambda model: model):
 
     def on_rank():
         os.chdir(folder)
+        torch.compiler.set_stance("force_eager")  # Muon compiles its kernel, which the simulator cannot do
+        if not has(deepspeed=f"=={CURRENT['deepspeed']}"):  # releases give their different kernels the same names
+            os.environ["TORCH_EXTENSIONS_DIR"] = f"{get_default_build_root()}/deepspeed-{deepspeed.__version__}"
         config = file
         if file.endswith(".yaml"):
             os.environ.update(_launch_environment(file))
@@ -83,6 +94,7 @@ def _describe(engine, before):
         engine.gradient_clipping(),
         bool(getattr(zero, "offload_optimizer", False) or getattr(zero, "cpu_offload", False)),
         bool(getattr(zero, "offload_param", False)),
+        [path.name for path in Path().rglob("*.swp")],
     )
 
 

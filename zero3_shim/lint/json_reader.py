@@ -39,6 +39,8 @@ class _Reader:
         start = self.at
         if not first:
             raise Fault("the file holds no settings", "Start from `zero3-shim config zero3`.", Span(0, 0))
+        if self.text.startswith("```", start):
+            raise Fault("the file starts with a Markdown fence", "Delete both ``` lines.", Span(start, start + 3))
         key = _STRING.match(self.text, start) or _BARE_KEY.match(self.text, start)
         if key and self.text[key.end() :].lstrip().startswith(":"):
             self._quirk("braces", start, ())

@@ -21,6 +21,7 @@ def read_yaml(document: Document) -> None:
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark.index if error.problem_mark else 0
         fix = "Indent with spaces only, alike for the keys of one block, and write each setting as `key: value`."
+        fix += " The file has a no-break space, which is not one." * ("\xa0" in document.text)
         raise Fault(f"this is not YAML: {error.problem}", fix, Span(at, at + 1)) from None
     except yaml.reader.ReaderError as error:
         raise Fault(f"this is not YAML: {error.reason}", "Delete it.", Span(error.position, error.position)) from None

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from zero3_shim.findings import ERROR, WARNING
+from zero3_shim.findings import ERROR, NOTE, WARNING
 from zero3_shim.lint.config import ZERO
 from zero3_shim.lint.job import CURRENT
 from zero3_shim.lint.launch import BLOCK, FILE, INLINE, Launch
@@ -22,6 +22,8 @@ BLOCK_KEYS = (
     *(*INLINE, FILE, "zero3_init_flag", "deepspeed_hostfile", "deepspeed_exclusion_filter"),
     *("deepspeed_inclusion_filter", "deepspeed_multinode_launcher", "deepspeed_moe_layer_cls_names"),
 )
+_OTHER_TYPES = ("NO", "FSDP", "XLA", "TPU", "MEGATRON_LM", "DATA_PARALLEL", "MODEL_PARALLEL")
+_ENVIRONMENTS = ("LOCAL_MACHINE", "AMAZON_SAGEMAKER")
 _OLD_TOP_LEVEL_KEYS = ("fp16", "dynamo_backend")  # accelerate still converts these
 _OTHER_NAMES = {"stage": "zero_stage", "stage3_gather_16bit_weights_on_model_save": "zero3_save_16bit_model"}
 _STAGE_3 = {f"{BLOCK}.zero_stage": 3, f"{BLOCK}.zero3_save_16bit_model": True}
@@ -45,7 +47,7 @@ def launch_without_deepspeed(launch: Launch) -> Iterator[Problem]:
         if ZERO in launch.values:
             fix = "These are DeepSpeed's keys, which nothing reads from YAML. Save them as JSON."
         yield Problem("distributed_type", "there is no distributed_type, so accelerate refuses the file", fix)
-    elif not launch.uses_deepspeed and (not isinstance(kind, str) or kind != kind.upper()):
+    elif kind not in _OTHER_TYPES and not launch.uses_deepspeed and not str(kind).startswith("MULTI_"):
         yield Problem("distributed_type", f"accelerate knows no distributed_type {quote(kind)}", fix)
     elif not launch.uses_deepspeed and launch.block:
         message = f"{BLOCK} is ignored, because distributed_type is {quote(kind)}"
@@ -102,6 +104,7 @@ def launch_invalid_value(launch: Launch) -> Iterator[Problem]:
             str(precision).lower() in ("no", "fp16", "bf16", "fp8"),
             "bf16, fp16, or 'no' in quotes",
         ),
+        ("compute_environment",): (values.get("compute_environment") in _ENVIRONMENTS, "LOCAL_MACHINE"),
         ("num_processes",): (str(values.get("num_processes")).removeprefix("-").isdigit(), "the number of GPUs"),
         (BLOCK,): (isinstance(values.get(BLOCK), dict), "indented settings below it"),
         (BLOCK, FILE): (isinstance(block.get(FILE), str), "a path"),
@@ -184,3 +187,28 @@ def launch_nvme_path_lost(launch: Launch) -> Iterator[Problem]:
                 "accelerate passes no NVMe path to the workers, so they swap to ./none, on whichever disk that is",
                 f"Put the settings in a JSON (`zero3-shim config zero3_nvme`), and name it with {FILE}.",
             )
+
+
+@rule(
+    ERROR,
+    Example({**_STAGE_3, "mixed_precision": "bf16"}, args={"bf16": False}),
+    {},
+    passing_with={"args": {"bf16": True}},
+    subject="launch",
+    symptom="mismatch TrainingArguments",
+    frontends=("trainer",),
+)
+def launch_precision_mismatch(launch: Launch) -> Iterator[Problem]:
+    """The YAML's `mixed_precision` does not set the Trainer's `bf16` or `fp16`, and the Trainer compares the two.
+
+    This is a note until `--arg` gives the argument.
+    """
+    args, name = launch.job.args, launch.job.mixed_precision
+    chosen = any(args.get(kind) for kind in ("fp16", "bf16", f"{name}_full_eval"))
+    if launch.has_inline_config and name in ("fp16", "bf16") and not chosen:
+        yield Problem(
+            "mixed_precision",
+            f"the Trainer stops after the model has loaded unless TrainingArguments has {name}=True as well",
+            f"Set {name}=True there" + ("." if name in args else f", and pass --arg {name}=true here."),
+            severity=None if name in args else NOTE,
+        )

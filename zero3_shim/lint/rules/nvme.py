@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from zero3_shim.findings import ERROR, NOTE, WARNING
-from zero3_shim.lint.config import OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, STAGE, Config
+from zero3_shim.lint.config import OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, STAGE, ZERO, Config
 from zero3_shim.lint.rule import Example, Problem, rule
 from zero3_shim.lint.values import ABSENT, AUTO
 
@@ -84,21 +84,25 @@ def nvme_buffer_too_small(config: Config) -> Iterator[Problem]:
 
 @rule(
     ERROR,
-    Example({**ON_NVME, f"{OFFLOAD_OPTIMIZER}.buffer_count": 2}),
-    {f"{OFFLOAD_OPTIMIZER}.buffer_count": 4},
-    symptom="AssertionError",
+    Example({**ON_NVME, f"{OFFLOAD_OPTIMIZER}.pipeline_write": True, f"{ZERO}.sub_group_size": 1e6}),
+    {f"{OFFLOAD_OPTIMIZER}.buffer_count": 8},
+    symptom="ran out of swap buffers",
 )
 def nvme_too_few_buffers(config: Config) -> Iterator[Problem]:
-    """Adam swaps four tensors at once: the weights, the gradient and two moments.
+    """Adam needs four swap buffers, and four more for each of `pipeline_read` and `pipeline_write`.
 
-    Parameter offload needs a buffer for each parameter that a module uses at once, so never fewer than one.
+    The four hold a sub-group's weights, gradient and two moments, and `buffer_count` defaults to 4. With both options
+    on, 8 is enough only for a rank with two sub-groups, which is a warning. Parameter offload needs at least one.
     """
     for block in _swapping(config):
-        needed = _ADAM_BUFFERS if block == OFFLOAD_OPTIMIZER and config.may_use_cpu_adam else 1
-        count = config.number(f"{block}.buffer_count")
+        path = f"{block}.buffer_count"
+        count = _ADAM_BUFFERS if config.get(path) in (ABSENT, AUTO) else config.number(path)
+        in_flight = 1 + sum(config.is_on(f"{block}.pipeline_{way}") for way in ("read", "write"))
+        needed = _ADAM_BUFFERS * in_flight if block == OFFLOAD_OPTIMIZER and config.may_use_cpu_adam else 1
         if count is not None and 0 <= count < needed:
             yield Problem(
-                f"{block}.buffer_count",
-                f"DeepSpeed runs out of swap buffers and crashes: it needs {needed} or more",
-                "Delete the key, to get the default.",
+                path,
+                f"DeepSpeed runs out of swap buffers and crashes: it has {count} and needs {needed}",
+                f'Write "buffer_count": {max(needed, 5 if block == OFFLOAD_PARAM else 4)}.',
+                severity=WARNING if count >= 2 * _ADAM_BUFFERS else None,
             )

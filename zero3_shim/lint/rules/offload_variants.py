@@ -43,14 +43,21 @@ def partial_offload_needs_cpu_adam(config: Config) -> Iterator[Problem]:
         yield Problem(RATIO, 'DeepSpeed refuses a ratio with "bias_correction": false', "Delete one of the two.")
 
 
-@rule(ERROR, Example({**HALF, **ON_NVME}, "deepspeed"), {RATIO: ABSENT}, symptom="", since=(0, 12, 3))
+@rule(ERROR, Example({**HALF, **ON_NVME}, "deepspeed", "0.12.6"), {RATIO: ABSENT}, since=(0, 12, 3))
 def partial_offload_on_nvme(config: Config) -> Iterator[Problem]:
-    """`ratio` below 1 does not work with NVMe."""
+    """`ratio` below 1 is for CPU offload, not for NVMe.
+
+    The share that should stay on the accelerator is swapped like the rest, and stepped on the CPU. Before 0.13.3 its
+    optimizer runs only on CUDA, and crashes. Since then its moments stay in RAM, which is a warning.
+    """
     if config.offloads_partly and config.offload(OFFLOAD_OPTIMIZER) == "nvme":
+        crashes = config.job.deepspeed < (0, 13, 3)
+        effect = "DeepSpeed crashes as it starts" if crashes else "that share's optimizer state fills RAM instead"
         yield Problem(
             RATIO,
-            "the run crashes: NVMe swapping cannot leave part of the optimizer on the accelerator",
+            f"NVMe offload cannot keep a share of the optimizer on the accelerator: {effect}",
             'Write "device": "cpu", or delete ratio.',
+            severity=None if crashes else WARNING,
         )
 
 
@@ -95,7 +102,7 @@ def super_offload_unsupported(config: Config) -> Iterator[Problem]:
     ERROR,
     Example({_ZENFLOW: _STEPWISE}, "deepspeed"),
     ON_CPU,
-    symptom="",
+    symptom="unexpected keyword argument 'step_id'",
     since=(0, 17, 5),
 )
 def zenflow_needs_offload(config: Config) -> Iterator[Problem]:

@@ -100,7 +100,7 @@ def unknown_optimizer_parameter(config: Config) -> Iterator[Problem]:
             )
 
 
-@rule(ERROR, Example({LEARNING_RATE: AUTO}), {TYPE: "AdamW"}, symptom="")
+@rule(ERROR, Example({LEARNING_RATE: AUTO}), {TYPE: "AdamW"}, symptom="DeepSpeedZeRoOffload")
 def optimizer_missing(config: Config) -> Iterator[Problem]:
     """An `optimizer` block has no `type`, so it makes no optimizer.
 

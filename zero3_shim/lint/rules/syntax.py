@@ -14,6 +14,7 @@ from zero3_shim.lint.values import ABSENT, KeyPath, as_boolean, as_number, dotte
 
 _SOUND = """{
   "zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model_save": true},
+  "optimizer": {"type": "AdamW", "params": {"lr": 2e-5}},
   "prescale_gradients": false,
   "gradient_clipping": 1.0,
   "train_micro_batch_size_per_gpu": 1

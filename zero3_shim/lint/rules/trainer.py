@@ -105,7 +105,7 @@ def max_grad_norm_ignored(config: Config) -> Iterator[Problem]:
     ERROR,
     Example({ACCUMULATION: ABSENT, BATCH: AUTO}, args={"gradient_accumulation_steps": 2}),
     {ACCUMULATION: AUTO},
-    symptom="",
+    symptom="Check batch related parameters",
     frontends=("trainer",),
 )
 def accumulation_missing(config: Config) -> Iterator[Problem]:

@@ -123,6 +123,10 @@ def _unquoted(value: Any, key: Key) -> Any:
     return as_number(value) if numeric else None
 
 
+def _wanted(key: Key) -> str:
+    return f"one of {', '.join(map(quote, key.choices[:4]))}" if key.choices else _NOUNS.get(key.type or "", "a value")
+
+
 def _fits(value: Any, key: Key, lenient: bool) -> bool:
     if value is None:
         return key.nullable
@@ -155,7 +159,7 @@ def wrong_type(config: Config) -> Iterator[Problem]:
     for path, value, key, certain in _typed(config):
         if _unquoted(value, key) is None and not _fits(value, key, lenient and path[-1] != "nvme_path"):
             offload = dotted(path) in (OFFLOAD_OPTIMIZER, OFFLOAD_PARAM)
-            wanted = 'a block, such as {"device": "cpu"}' if offload else _NOUNS.get(key.type or "", "a value")
+            wanted = 'a block, such as {"device": "cpu"}' if offload else _wanted(key)
             yield Problem(
                 path,
                 f"{dotted(path)} is {quote(value)}, which {'stops the run' if certain else 'DeepSpeed may misread'}",
@@ -189,7 +193,7 @@ def invalid_value(config: Config) -> Iterator[Problem]:
             if (value if read is None else read) not in key.choices:
                 guess = closest(value, map(str, key.choices)) if isinstance(value, str) else None
                 sure = guess is not None and guess == value.strip().lower() and guess in key.choices
-                fix = f'Write "{guess}".' if sure else f"Write one of {', '.join(map(quote, key.choices[:4]))}."
+                fix = f'Write "{guess}".' if sure else f"Write {_wanted(key)}."
                 severity = None if config.schema.exact or name == STAGE else WARNING
                 yield Problem(path, refusal, fix, Write(guess) if sure else None, severity=severity)
         elif key.type in ("int", "float") and number is not None:

@@ -140,16 +140,22 @@ def hpz_partition_size(config: Config) -> Iterator[Problem]:
         yield Problem(_HPZ, message, "Write the number of GPUs in one node.")
 
 
-@rule(WARNING, Example({_QUANTIZED: True, "bf16.enabled": True}, "deepspeed"), {_QUANTIZED: ABSENT}, since=(0, 10, 0))
+@rule(
+    WARNING,
+    Example({_QUANTIZED: True, "bf16.enabled": True}, "deepspeed", "0.12.6"),
+    {_QUANTIZED: ABSENT},
+    since=(0, 10, 0),
+    before=(0, 19, 6),
+)
 def quantized_weights_with_bf16(config: Config) -> Iterator[Problem]:
     """`zero_quantized_weights` with bf16 is reported to crash in the first forward pass.
 
-    The weights come back from the gather as fp16 (deepspeedai/DeepSpeed#4886). That needs a GPU to confirm, so it is a
-    warning.
+    The weights come back from the gather as fp16 (deepspeedai/DeepSpeed#4886); 0.19.6 casts them. That needs a GPU to
+    confirm, so it is a warning.
     """
     if config.stage == 3 and config.is_on(_QUANTIZED) and config.precision_on("bf16"):
         message = "quantized weights are restored as fp16, which is reported to crash a bf16 model's forward pass"
-        yield Problem(_QUANTIZED, message, "Use fp16, or delete the key.")
+        yield Problem(_QUANTIZED, message, "Upgrade DeepSpeed to 0.19.6 or later, use fp16, or delete the key.")
 
 
 @rule(NOTE, Example({_LEAVES: ["MyBlock"]}), {f"{ZERO}.leaf_module": ABSENT}, since=(0, 18, 0))
