@@ -6,6 +6,7 @@ import tempfile
 from importlib.metadata import version
 
 import deepspeed
+import peft
 import pytest
 import torch
 import transformers
@@ -76,7 +77,7 @@ def tiny_lm(model_type="llama", **overrides):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "max_position_embeddings": 128,
-        "pad_token_id": 0,
+        "pad_token_id": None,
         "bos_token_id": 1,
         "eos_token_id": 2,
         "use_cache": False,
@@ -84,6 +85,12 @@ def tiny_lm(model_type="llama", **overrides):
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **sizes | overrides)
     )
+
+
+def lora(model, **options):
+    """With random second matrices, so that the first ones have gradients from the start."""
+    options = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
 
 
 def text_batches(count=3, world_size=2, length=8):
@@ -153,6 +160,7 @@ def train_with_engine(model, config, batches, loss_of=model_loss, optimizer=sgd)
 
 def train_with_trainer(model, config, batches):
     with tempfile.TemporaryDirectory() as folder:
+        model._transformers_zero3_init_used = True  # 4.44's Trainer refuses a model that was built by other means
         BatchTrainer(model, training_arguments(config, folder), batches).train()
     return Outcome(weights=whole_weights(model))
 

@@ -4,12 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zero3_shim.editing import gathered as gathered
     from zero3_shim.loading import from_pretrained as from_pretrained
     from zero3_shim.patching import patch as patch
     from zero3_shim.patching import report as report
 
 # Imported on first use: the validator must answer without the seconds that torch takes to import.
 _HOMES = {
+    "gathered": "zero3_shim.editing",
     "from_pretrained": "zero3_shim.loading",
     "patch": "zero3_shim.patching",
     "report": "zero3_shim.patching",

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from zero3_shim.fixes import FIXES
+from zero3_shim.fixes import FIXES, START_FIXES, copying, gathering
+from zero3_shim.fixes.change import Plan
 from zero3_shim.reporting import Entry, Report
-from zero3_shim.upstream.engine_start import around_engine_start
+from zero3_shim.runtime.model import runtime_of
+from zero3_shim.upstream import engines
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,11 +41,15 @@ def patch(model: Model, skip: Iterable[str] = ()) -> Model:
     """
     _require_module(model, "patch")
     skipped = _fix_names(skip)
-    first_call = model not in _records
+    first_call, engine = model not in _records, engines.running_engine(model)
     record = _records.setdefault(model, _Record(skipped))
     record.skip |= skipped
-    around_engine_start(_patch_again)
-    _apply_fixes(model, None, record)
+    engines.around_engine_start(_patch_again)
+    if engine is None:
+        _apply(FIXES, model, None, record)
+    else:
+        _records.setdefault(engine.module, record)
+        _apply(FIXES, engine.module, engine, record)
     if first_call and _rank() == 0:
         logger.warning("zero3_shim: patched %s: %s", type(model).__name__, report(model).summary())
     return model
@@ -58,16 +64,16 @@ def report(model: nn.Module) -> Report:
     return Report(list({entry: None for record in records for entry in record.entries}))
 
 
-def _apply_fixes(model: nn.Module, engine: Any, record: _Record) -> None:
-    for name, plan in FIXES.items():
-        for change in list(plan(model, engine)):
+def _apply(fixes: dict[str, Plan], model: nn.Module, context: Any, record: _Record) -> None:
+    for name, plan in fixes.items():
+        for change in list(plan(model, context)):
             if name not in record.skip:
                 change.apply()
             record.entries[Entry(name, change.target, change.action, skipped=name in record.skip)] = None
 
 
 @contextlib.contextmanager
-def _patch_again(model: nn.Module, engine: Any) -> Iterator[None]:
+def _patch_again(model: nn.Module, engine: Any, config: Any) -> Iterator[None]:
     """The engine may be given a wrapper of the patched model, such as PEFT's, with modules that `patch` never saw."""
     records = _records_within(model)
     if not records:
@@ -75,9 +81,21 @@ def _patch_again(model: nn.Module, engine: Any) -> Iterator[None]:
         return
     record = records[0]
     record.skip = record.skip.union(*(other.skip for other in records))
-    _apply_fixes(model, None, record)
+    gathering.stand_down(model)
+    _apply({name: plan for name, plan in FIXES.items() if name != "gathering"}, model, None, record)
+    _apply(START_FIXES, model, config, record)
     yield
-    _apply_fixes(model, engine, record)
+    _apply(FIXES, model, engine, record)
+
+
+def _patch_copy(original: nn.Module, duplicate: nn.Module) -> None:
+    runtime = runtime_of(original)
+    records = _records_within(original if runtime is None else runtime.model)
+    record = _records[duplicate] = _Record(frozenset().union(*(other.skip for other in records)))
+    _apply(FIXES, duplicate, None, record)
+
+
+copying.on_copy = _patch_copy
 
 
 def _records_within(model: nn.Module) -> list[_Record]:
@@ -94,9 +112,9 @@ def _fix_names(skip: Iterable[str]) -> frozenset[str]:
         raise TypeError(f"skip takes names of fixes, such as ['placement'], not {skip!r}")
     names = [skip] if isinstance(skip, str) else list(skip)
     for name in names:
-        if not isinstance(name, str) or name not in FIXES:
-            guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(name), FIXES, 1))
-            raise ValueError(f"skip names {name!r}, which is not a fix.{guess} The fixes are: {', '.join(FIXES)}")
+        if name not in (known := list(FIXES | START_FIXES)):
+            guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(name), known, 1))
+            raise ValueError(f"skip names {name!r}, which is not a fix.{guess} The fixes are: {', '.join(known)}")
     return frozenset(names)
 
 

@@ -1,0 +1,72 @@
+"""Private names of torch.distributed."""
+
+import contextlib
+import datetime
+import functools
+import os
+import socket
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def world() -> Any:
+    return dist.group.WORLD
+
+
+def collectives_started() -> int:
+    """How many collectives this rank has begun in groups that hold every rank."""
+    return sum(group._get_sequence_number_for_group() for group in _counting_groups(world(), len(c10d._world.pg_map)))
+
+
+@functools.lru_cache(maxsize=1)
+def _counting_groups(default: Any, count: int) -> list[Any]:
+    found = []
+    for group in list(c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # some backends do not count
+            group._get_sequence_number_for_group()
+            found += [group] if group.size() == default.size() else []
+    return found
+
+
+def timeout() -> datetime.timedelta:
+    """How long the job's own collectives wait."""
+    backend = world()._get_backend(world()._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", c10d.default_pg_timeout)
+
+
+def store_address() -> tuple[str, int, Any]:
+    """Host and port of a TCP store that every rank reaches, and the server if this call started one."""
+    store = default = c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return store.host, store.port, None
+    server = None
+    if dist.get_rank() == 0:  # a file store polls, far too slowly
+        host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+        listener = socket.create_server((host, 0))
+        port = listener.getsockname()[1]
+        server = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        default.set("zero3_shim/address", f"{host} {port}")
+    name, number = default.get("zero3_shim/address").decode().split()
+    return name, int(number), server
+
+
+def job_token() -> str:
+    """Tells this process group from an earlier one on the same store, after a restart or a second start."""
+    return c10d._get_default_store().compare_set("zero3_shim/token", "", os.urandom(8).hex()).decode()
+
+
+def break_collectives() -> None:
+    """Make this rank's blocked collectives fail now."""
+    for group in _counting_groups(world(), len(c10d._world.pg_map)):
+        backend = group._get_backend(group._device_types[0])
+        with contextlib.suppress(RuntimeError, AttributeError):
+            if isinstance(backend, dist.ProcessGroupGloo):  # it has no abort, but a timeout closes every connection
+                nobody = backend.recv([torch.zeros(1)], (group.rank() + 1) % group.size(), 0x5A3)
+                nobody.wait(datetime.timedelta(milliseconds=1))
+            else:
+                backend.abort()
