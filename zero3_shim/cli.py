@@ -9,6 +9,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "validate": ("zero3_shim.validate", "check DeepSpeed and accelerate configs"),
     "cluster": ("zero3_shim.cluster", "check that the nodes of a job agree and can talk"),
+    "rehearse": ("zero3_shim.rehearse", "run a small copy of a job under ZeRO-3, with no GPU"),
     "config": ("zero3_shim.reference", "print a reference config"),
 }
 

@@ -6,6 +6,7 @@ The calling process must not have run a backward pass or started CUDA: neither s
 
 import contextlib
 import faulthandler
+import math
 import multiprocessing
 import os
 import pickle
@@ -26,6 +27,8 @@ import torch
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -45,20 +48,25 @@ class RanksFailed(Exception):
         self.failures = failures
 
 
-def run_ranks(job: Callable[[], T], world_size: int = 2, timeout: float = 120, grace: float = 10) -> list[T]:
+def run_ranks(
+    job: Callable[[], T], world_size: int = 2, timeout: float = 120, grace: float = 10, idle: float = math.inf
+) -> list[T]:
     """Return each rank's result of `job()`, called with the process group started and the rank's device current.
 
-    A rank hangs if it is still running after `timeout` seconds, or `grace` seconds after another rank failed.
+    A rank hangs if it is still running after `timeout` seconds, or `grace` seconds after another rank failed, or
+    once all the ranks have done nothing but wait for `idle` seconds.
     """
-    return _run(job, world_size, timeout, grace, distributed=True)
+    return _run(job, world_size, timeout, grace, idle, distributed=True)
 
 
 def run_alone(job: Callable[[], T], timeout: float = 120) -> T:
     """Return the result of `job()` in one process that has no process group."""
-    return _run(job, 1, timeout, 0, distributed=False)[0]
+    return _run(job, 1, timeout, 0, math.inf, distributed=False)[0]
 
 
-def _run(job: Callable[[], T], world_size: int, timeout: float, grace: float, distributed: bool) -> list[T]:
+def _run(
+    job: Callable[[], T], world_size: int, timeout: float, grace: float, idle: float, distributed: bool
+) -> list[T]:
     with tempfile.TemporaryDirectory(prefix="zero3-ranks-") as name:
         folder = Path(name)
         ranks = [
@@ -68,7 +76,7 @@ def _run(job: Callable[[], T], world_size: int, timeout: float, grace: float, di
         try:
             for process in ranks:
                 process.start()
-            ended = _wait_for(ranks, timeout, grace)
+            ended = _wait_for(ranks, timeout, grace, idle)
             hung = [rank for rank in range(world_size) if rank not in ended]
             for rank in hung:
                 os.kill(ranks[rank].pid or 0, signal.SIGTERM)  # it writes its stack first
@@ -84,18 +92,33 @@ def _run(job: Callable[[], T], world_size: int, timeout: float, grace: float, di
     return [results[rank] for rank in range(world_size)]
 
 
-def _wait_for(ranks: list[Any], timeout: float, grace: float) -> list[int]:
+def _wait_for(ranks: list[Any], timeout: float, grace: float, idle: float) -> list[int]:
     """The ranks that ended in time, in the order that they did."""
     deadline = time.monotonic() + timeout
     running = {process.sentinel: rank for rank, process in enumerate(ranks)}
     ended = []
-    while running and (ready := wait(list(running), max(deadline - time.monotonic(), 0))):
-        for sentinel in ready:
+    busy: list[bool] = []
+    while running and time.monotonic() < deadline:
+        if idle < math.inf:
+            busy.append(any(_is_busy(ranks[rank].pid) for rank in running.values()))
+            window = round(idle / _POLL_SECONDS)
+            if len(busy) >= window and sum(busy[-window:]) <= window / 4:  # timers wake even a hung process
+                break
+        for sentinel in wait(list(running), _POLL_SECONDS):
             ended.append(running.pop(sentinel))
             ranks[ended[-1]].join()
             if ranks[ended[-1]].exitcode:
                 deadline = min(deadline, time.monotonic() + grace)
     return ended
+
+
+def _is_busy(pid: int) -> bool:
+    """Whether a thread is running, or waiting for a core or the disk. CPU time would mislead on a loaded machine."""
+    try:
+        states = {stat.read_text().rpartition(")")[2][1] for stat in Path(f"/proc/{pid}/task").glob("*/stat")}
+    except OSError:
+        return True
+    return states != {"S"}
 
 
 def _read_result(folder: Path, rank: int, hung: bool, exit_code: int | None) -> Any:
