@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -84,7 +85,7 @@ def _run(checker: Checker, options: argparse.Namespace) -> int:
     for file in options.files:
         findings |= dict.fromkeys(attempt(checker.check, file) or ())
     if not options.diff and (findings or not failures or options.format != "text"):
-        _write(render(list(findings), options.format).encode())
+        print(render(list(findings), options.format), end="", flush=True)
     for failure in failures:
         _say(f"error: {failure}")
     return _COULD_NOT_RUN if failures else exit_code(list(findings), options.strict)
@@ -94,17 +95,11 @@ def _print_diff(changes: list[tuple[str, str, str]]) -> None:
     import difflib
 
     for file, old, new in changes:
-        old_lines, new_lines = (text.encode().splitlines(keepends=True) for text in (old, new))
-        name = printable(file).encode()
-        for line in difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines, name, name):
+        old_lines, new_lines = (re.findall(r".*\n|.+", text) for text in (old, new))
+        for line in difflib.unified_diff(old_lines, new_lines, printable(file), printable(file)):
             if sys.stdout.isatty():  # in a pipe the diff stays exact, for `patch`
-                line = "\t".join(map(printable, line.decode().rstrip("\r\n").split("\t"))).encode() + b"\n"
-            _write(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.flush()
+                line = "\t".join(map(printable, line.rstrip("\r\n").split("\t"))) + "\n"
+            print(line, end="" if line.endswith("\n") else "\n\\ No newline at end of file\n")
 
 
 def _say(message: str) -> None:

@@ -219,6 +219,8 @@ def _annotation(module: Module, node: ast.AST) -> tuple[Spec, Definition | None]
         case ast.Subscript(ast.Name("Literal"), choices):
             values = module.constant(choices)
             return {"choices": values if isinstance(values, list) else [values]}, None
+        case ast.Name("dict" | "Dict") | ast.Subscript(ast.Name("dict" | "Dict")):
+            return {"type": "object", "open": True}, None
         case ast.Name(name) | ast.Subscript(ast.Name(name)) if name in _TYPES:
             return {"type": _TYPES[name]}, None
         case ast.Name(name) if (found := module.find(name)) and isinstance(found.node, ast.ClassDef):

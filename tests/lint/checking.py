@@ -36,14 +36,13 @@ class Result(NamedTuple):
 
 def validate(*arguments):
     """Later options win, so a test may name another version."""
-    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", newline=""), io.StringIO()
+    out, err = io.StringIO(newline=""), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             status = command.main([*CURRENT, *map(str, arguments)])
         except SystemExit as stop:
             status = stop.code
-    out.seek(0)
-    return Result(status, out.read(), err.getvalue())
+    return Result(status, out.getvalue(), err.getvalue())
 
 
 def findings(*arguments):

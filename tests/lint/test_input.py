@@ -100,8 +100,9 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("ds.yaml", "a: " + "[" * 100_000, "32 levels"),
         ("ds.yaml", "a: &loop [*loop]", "32 levels"),
         ("ds.yaml", LAUGHS, "10,000"),
+        ("ds.json", '{"a": [' + "1," * 20_000 + "1]}", "10,000"),
     ],
-    ids=["size", "depth", "yaml depth", "yaml loop", "yaml aliases"],
+    ids=["size", "depth", "yaml depth", "yaml loop", "yaml aliases", "items"],
 )
 def test_limits(name, content, cause, tmp_path):
     result = validate(saved(tmp_path, content, name))

@@ -151,6 +151,11 @@ def test_a_yaml_gives_its_json_the_world_size(tmp_path, monkeypatch):
     assert findings("launch.yaml", "--frontend", "accelerate", "--world-size", "4") == []
 
 
+def test_advice_for_a_yaml_uses_its_keys(tmp_path):
+    [finding] = findings(saved(tmp_path, "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}", "a.yaml"))
+    assert finding["fix"] == "Write zero3_save_16bit_model: true."
+
+
 @pytest.mark.parametrize(("release", "codes"), [("0.14.2", ["offload-clipping-crash"]), ("0.14.3", [])])
 def test_live_check_says_what_the_command_says(release, codes, tmp_path, monkeypatch):
     monkeypatch.setattr("zero3_shim.lint.installed", lambda library: Release.parse(release))

@@ -1,8 +1,7 @@
 """Runs the rules over files, and applies their edits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 from zero3_shim.findings import Finding
@@ -11,12 +10,11 @@ from zero3_shim.lint.config import Config
 from zero3_shim.lint.document import Document
 from zero3_shim.lint.files import Files, is_yaml, parse
 from zero3_shim.lint.job import Job
-from zero3_shim.lint.launch import Launch, is_launch_config
+from zero3_shim.lint.launch import Launch, is_launch_config, respell
 from zero3_shim.lint.rule import Problem, Rule, Subject, Text
 from zero3_shim.lint.rules import RULES
-from zero3_shim.lint.values import dotted, key_path
+from zero3_shim.lint.values import key_path
 
-MAX_FINDINGS_PER_RULE = 100  # in one file
 _MAX_PASSES = 50
 
 
@@ -70,21 +68,21 @@ class Checker:
         problems = list(self._problems("text", Text(document, job), job))
         if not document.fault:
             problems += self._problems("config", Config(document.values, job), job)
-        return _in_order(self._place(document, iter(problems)))
+        return _in_order(self._place(document, problems))
 
     def _inline_problems(self, launch: Launch) -> Iterator[tuple[Rule, Problem]]:
         """What the rules say of the config that accelerate builds, moved to the YAML keys that it came from."""
         for rule, problem in self._problems("config", Config(launch.inline_config(), launch.job), launch.job):
             if path := launch.source_of(key_path(problem.path)):
-                fix = f"{problem.fix} Here, {path[-1]} stands for {dotted(problem.path)}."
-                yield rule, replace(problem, path=path, fix=fix, edit=None)
+                message, fix = (respell(text, path[-1]) for text in (problem.message, problem.fix))
+                yield rule, replace(problem, path=path, message=message, fix=fix, edit=None)
 
     def _problems(self, kind: Subject, subject: Any, job: Job) -> Iterator[tuple[Rule, Problem]]:
         for code, rule in RULES.items():
             if rule.subject == kind and code not in self.ignore and rule.applies_to(job):
-                yield from ((rule, problem) for problem in islice(rule.check(subject), MAX_FINDINGS_PER_RULE))
+                yield from ((rule, problem) for problem in rule.check(subject))
 
-    def _place(self, document: Document, problems: Iterator[tuple[Rule, Problem]]) -> list[_Result]:
+    def _place(self, document: Document, problems: Iterable[tuple[Rule, Problem]]) -> list[_Result]:
         # With a key given twice, an edit to one copy could bring the other into force.
         editable = not is_yaml(document.file) and all(quirk.kind != "duplicate" for quirk in document.quirks)
         results = []

@@ -12,15 +12,18 @@ from zero3_shim.lint.values import ABSENT, KeyPath, lookup
 BOM = "\ufeff"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
+MAX_ITEMS = 10_000
 
 
 class CannotCheck(Exception):
     """The file cannot be read, or is past a limit. That says nothing of whether it would train."""
 
 
-class TooDeep(CannotCheck):
-    def __init__(self) -> None:
-        super().__init__(f"nested more than {MAX_DEPTH} levels deep, which is the limit")
+def check_limits(depth: int, items: int) -> None:
+    if depth > MAX_DEPTH:
+        raise CannotCheck(f"nested more than {MAX_DEPTH} levels deep, which is the limit")
+    if items > MAX_ITEMS:
+        raise CannotCheck(f"holds more than {MAX_ITEMS:,} keys, values and comments, which is the limit")
 
 
 class Span(NamedTuple):
@@ -69,6 +72,10 @@ class Document:
         first = int(self.text.startswith(BOM))
         return [first, *(match.end() for match in re.finditer(r"\r\n?|\n", self.text))]
 
+    @cached_property
+    def _lines(self) -> list[str]:
+        return re.split(r"\r\n?|\n", self.text.removeprefix(BOM))
+
     def span_of(self, path: KeyPath) -> Span:
         """A key with its value. For a key that is missing, the nearest block that is there."""
         for length in range(len(path), 0, -1):
@@ -81,6 +88,5 @@ class Document:
         starts = self._line_starts
         start = max(span.start, starts[0])
         line = bisect_right(starts, start)
-        first = starts[line - 1]
-        source = self.text[first : starts[line] if line < len(starts) else None].rstrip("\r\n")
-        return Location(self.file, line, start - first + 1, max(span.end - start, 1), source)
+        column = start - starts[line - 1] + 1
+        return Location(self.file, line, column, max(span.end - start, 1), self._lines[line - 1])

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from zero3_shim.lint.document import BOM, MAX_DEPTH, Document, Entry, Fault, Quirk, QuirkKind, Span, TooDeep
+from zero3_shim.lint.document import BOM, Document, Entry, Fault, Quirk, QuirkKind, Span, check_limits
 from zero3_shim.lint.values import KeyPath, quote
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -30,6 +30,7 @@ class _Reader:
         self.document = document
         self.text = document.text
         self.at = 0
+        self.items = 0
 
     def read(self) -> None:
         if self.text.startswith(BOM):
@@ -60,6 +61,8 @@ class _Reader:
     def _take(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(self.text, self.at)
         self.at = match.end() if match else self.at
+        self.items += match is not None and pattern is not _SPACE
+        check_limits(0, self.items)
         return match[0] if match else ""
 
     def _peek(self) -> str:
@@ -83,8 +86,8 @@ class _Reader:
     def _value(self, path: KeyPath, depth: int) -> Any:
         first = self._peek()
         if first in ("{", "["):
-            if depth >= MAX_DEPTH:
-                raise TooDeep
+            self.items += 1
+            check_limits(depth + 1, self.items)
             self.at += 1
             return self._object(path, depth + 1) if first == "{" else self._list(path, depth + 1)
         return self._string(path) if first in ('"', "'") else self._bare_value(path)

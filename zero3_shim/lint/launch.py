@@ -77,6 +77,14 @@ class Launch:
         return next(((BLOCK, name) for name, (key, _) in INLINE.items() if key == ".".join(path)), None)
 
 
+def respell(text: str, name: str) -> str:
+    """A message about a DeepSpeed key, in terms of the YAML key `name` that stands for it."""
+    for key in (name, "zero_stage"):
+        path = INLINE[key][0]
+        text = text.replace(path, key).replace(f'"{path.rpartition(".")[2]}": ', f"{key}: ")
+    return text
+
+
 def _as_exported(name: str, value: Any) -> Any:
     """Values reach the workers as text in environment variables, so quotes and case are lost on the way."""
     if name == "zero3_save_16bit_model":

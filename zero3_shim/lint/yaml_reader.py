@@ -4,10 +4,8 @@ from typing import Any
 
 import yaml
 
-from zero3_shim.lint.document import BOM, MAX_DEPTH, CannotCheck, Document, Entry, Fault, Quirk, Span, TooDeep
+from zero3_shim.lint.document import BOM, Document, Entry, Fault, Quirk, Span, check_limits
 from zero3_shim.lint.values import KeyPath, quote
-
-_MAX_VALUES = 10_000
 
 
 def read_yaml(document: Document) -> None:
@@ -36,14 +34,7 @@ def _refuse_past_limits(text: str) -> None:
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(depth, count)
-
-
-def _check_limits(depth: int, count: int) -> None:
-    if depth > MAX_DEPTH:
-        raise TooDeep
-    if count > _MAX_VALUES:
-        raise CannotCheck(f"holds more than {_MAX_VALUES:,} keys and values, which is the limit for YAML")
+        check_limits(depth, count)
 
 
 def _span(node: yaml.Node) -> Span:
@@ -58,7 +49,7 @@ class _Converter:
 
     def value(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self.count += 1
-        _check_limits(depth, self.count)  # again, because aliases multiply values and can form loops
+        check_limits(depth, self.count)  # again, because aliases multiply values and can form loops
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, (*path, str(index)), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

@@ -11,6 +11,7 @@ from zero3_shim.lint.rule import Example, Problem, rule
 from zero3_shim.lint.schema import Key, releases
 from zero3_shim.lint.values import ABSENT, AUTO, KeyPath, as_boolean, closest, dotted
 
+_Kind = Literal["unknown", "misplaced", "too new", "removed"]
 _OTHER_NAMES = {"max_grad_norm": CLIPPING, "per_device_train_batch_size": MICRO_BATCH, "zero_stage": f"{ZERO}.stage"}
 _OPTIMIZER_PARAMS = ("lr", "betas", "eps", "weight_decay", "momentum", "torch_adam", "adam_w_mode")
 _REPLACED: dict[KeyPath, str] = {("aio", "thread_count"): "intra_op_parallelism"}
@@ -19,7 +20,7 @@ _REPLACED: dict[KeyPath, str] = {("aio", "thread_count"): "intra_op_parallelism"
 class _Stray(NamedTuple):
     path: KeyPath
     value: Any
-    kind: Literal["unknown", "misplaced", "too new", "removed"]
+    kind: _Kind
     refused: bool
     home: str | None  # where a misplaced key belongs
 
@@ -39,15 +40,16 @@ def _visit(config: Config, block: Mapping[str, Any], parent: KeyPath) -> Iterato
             yield from _visit(config, value, (*parent, name))
 
 
-def _strays(config: Config, wanted: str) -> Iterator[_Stray]:
+def _strays(config: Config, wanted: _Kind) -> Iterator[_Stray]:
     schema = config.schema
     for path, value, key in _visit(config, config.values, ()):
         if key and not key.refused:
             continue
         # A model drops every "auto" before it looks for unknown keys.
         refused = bool(key) or (schema.keys.get(path[:-1], Key()).strict and value != AUTO)
-        name = ".".join(part.replace(".", "") + "?" * ("." in part) for part in path)
+        name = "" if "." in path[-1] else ".".join(path)
         home = None
+        kind: _Kind
         if key or schema.removed("keys", name):
             kind = "removed"
         elif schema.added("keys", name):
@@ -57,7 +59,7 @@ def _strays(config: Config, wanted: str) -> Iterator[_Stray]:
             kind = "misplaced" if home else "unknown"
         is_comment = path[-1].startswith(("_", "#", "//", "$")) or path[-1] == "comment"
         if kind == wanted and (refused or not is_comment):
-            yield _Stray(path, value, kind, refused, home)  # type: ignore[arg-type]
+            yield _Stray(path, value, kind, refused, home)
 
 
 def _home(config: Config, path: KeyPath) -> str | None:
@@ -75,9 +77,8 @@ def _home(config: Config, path: KeyPath) -> str | None:
 def _report(config: Config, stray: _Stray, fact: str, fix: str, edit: Edit | None = None) -> Problem:
     """A key is an error only where it is refused, and only when the release is one whose keys are known."""
     if not config.schema.exact and stray.kind != "removed":
-        return Problem(
-            stray.path, f"{fact}; unless {config.job.deepspeed} added it, it has no use", fix, None, None, WARNING
-        )
+        message = f"{fact}, as far as the releases that this validator knows can tell"
+        return Problem(stray.path, message, fix, severity=WARNING)
     effect = "refuses the config" if stray.refused else "ignores it"
     return Problem(stray.path, f"{fact}, so DeepSpeed {effect}", fix, edit, severity=None if stray.refused else WARNING)
 
@@ -99,6 +100,8 @@ def unknown_key(config: Config) -> Iterator[Problem]:
         edit = None
         if name in _OTHER_NAMES:
             fix = f"DeepSpeed calls it {_OTHER_NAMES[name]}."
+        elif "." in name and config.knows(dotted(stray.path)):
+            fix = "Write it as nested blocks: a dot in a key has no meaning."
         elif name in READ:
             fix = "Set it in TrainingArguments, and delete it here."
         elif stray.path in (("fp16", "opt_level"), ("bf16", "opt_level")):

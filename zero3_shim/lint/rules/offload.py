@@ -200,13 +200,14 @@ def master_weights_need_offload(config: Config) -> Iterator[Problem]:
     modern = config.job.deepspeed >= (0, 18, 3)
     for name in ("fp16", "bf16"):
         path = f"{name}.{name}_master_weights_and_grads"
-        if not config.is_on(path) or not config.precision_on(name) or not config.knows(path) or config.stage is None:
+        read = config.precision_on(name) or config.job.deepspeed >= (0, 17, 1)
+        if not (read and config.is_on(path) and config.knows(path)) or config.stage is None:
             continue
         if config.stage not in ((1, 2, 3) if modern else (2,)):
             message = f"DeepSpeed {config.job.deepspeed} refuses 16-bit master weights at ZeRO stage {config.stage}"
             yield Problem(path, message, f"Use stage {'1, 2 or 3' if modern else 2}, or delete the key.")
-        elif config.may_use_cpu_adam or (name == "bf16" and states and not config.offload(OFFLOAD_OPTIMIZER)):
             continue
-        else:
+        stays_on_accelerator = name == "bf16" and states and not config.offload(OFFLOAD_OPTIMIZER)
+        if config.precision_on(name) and not (config.may_use_cpu_adam or stays_on_accelerator):
             message = "DeepSpeed refuses 16-bit master weights without optimizer offload and DeepSpeedCPUAdam"
             yield Problem(path, message, "Offload the optimizer and use AdamW, or delete the key.")
