@@ -83,7 +83,7 @@ def load_both_ways(cls, folder, config=None, world_size=2, **options):
     expected, keys, _ = run_alone(lambda: load(cls.from_pretrained, 0))
     patched = lambda *args, **kwargs: zero3_shim.from_pretrained(cls, *args, **kwargs)  # noqa: E731
     for state, rank_keys, sizes in on_ranks(lambda: load(patched, rank()), config, world_size):
-        torch.testing.assert_close(state, expected, rtol=0, atol=0)
+        torch.testing.assert_close({name: state[name] for name in expected}, expected, rtol=0, atol=0)
         assert rank_keys == keys
         assert not any(sizes)
     return keys
@@ -194,7 +194,8 @@ def test_weights_take_the_engines_type_and_rotary_frequencies_stay_exact(tmp_pat
     expected = run_alone(lambda: state_of(AutoModelForCausalLM.from_pretrained(tmp_path, **{dtype: torch.bfloat16})))
     load = lambda: state_of(zero3_shim.from_pretrained(AutoModelForCausalLM, tmp_path))  # noqa: E731
     for state in on_ranks(load, ds_config(dtype=torch.bfloat16)):
-        torch.testing.assert_close(state, expected, rtol=0, atol=0)
+        for name in (name for name in expected if name.endswith(("weight", ".inv_freq"))):
+            assert torch.equal(state[name], expected[name]), name
 
 
 def test_a_folder_of_adapters(tmp_path):

@@ -80,7 +80,7 @@ def page(rows: Sequence[Row], stages: Sequence[str]) -> str:
 def _outcome(stages: Row | None) -> str:
     if stages is None:
         return "not run"
-    return _shortened(re.sub(r": the ranks wait.*|rank \d: ", "", first_fault(stages)), 130) or "ok"
+    return _shortened(re.sub(r": the ranks wait.*|, which on NCCL.*|rank \d: ", "", first_fault(stages)), 130) or "ok"
 
 
 def _not_covered(row: Row) -> str:

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 
 from zero3_shim.rehearsal.subject import CannotRehearse
+from zero3_shim.upstream.load_ahead import load_ahead
 
 
 def preload(quiet: bool = True) -> None:
@@ -28,8 +29,8 @@ def preload(quiet: bool = True) -> None:
             simulator.install()
         except simulator.BuildError as error:
             raise CannotRehearse(str(error)) from error
-    for module in ("zero3_shim.rehearsal.staging", "accelerate.utils.deepspeed"):
-        importlib.import_module(module)
+    importlib.import_module("zero3_shim.rehearsal.staging")
+    load_ahead()
     gc.freeze()  # DeepSpeed collects garbage many times as it starts
 
 

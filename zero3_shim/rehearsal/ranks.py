@@ -114,11 +114,13 @@ def _wait_for(ranks: list[Any], timeout: float, grace: float, idle: float) -> li
 
 def _is_busy(pid: int) -> bool:
     """Whether a thread is running, or waiting for a core or the disk. CPU time would mislead on a loaded machine."""
+    threads = Path(f"/proc/{pid}/task")
     try:
-        states = {stat.read_text().rpartition(")")[2][1] for stat in Path(f"/proc/{pid}/task").glob("*/stat")}
+        states = {stat.read_text().rpartition(")")[2][1] for stat in threads.glob("*/stat")}
+        children = [int(child) for file in threads.glob("*/children") for child in file.read_text().split()]
     except OSError:
         return True
-    return states != {"S"}
+    return states != {"S"} or bool(children)
 
 
 def _read_result(folder: Path, rank: int, hung: bool, exit_code: int | None) -> Any:

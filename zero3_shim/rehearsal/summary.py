@@ -19,7 +19,7 @@ _REMEDIES = {
     "ValidationError|DeepSpeed config": "Correct the config; `zero3-shim validate` on it shows how.",
     "zero3_shim": "Follow the message above.",
     "same device": "Make the module register its tensors as buffers, or create them on its input's device.",
-    "wait for each other": "Make every rank call the same modules, and the same collectives, in the same order.",
+    "wait for each other|do not match, which": "Make every rank call the same modules, and the same collectives, in the same order.",
     r"\[0\]|\(0\)|\(0,\)|must be 2-D": "Use that weight inside its module's forward, or in zero3_shim.gathered(module).",
 }
 _OTHERWISE = "The shim has no fix for this. --verbose shows the traceback; train this job on ZeRO-2 meanwhile."

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -80,21 +81,27 @@ def _launch(run: Run, stages: Sequence[str], log: Path | None, timeout: float) -
     try:
         run_ranks(logged(lambda: play(run, stages), log), run.job.ranks, timeout, grace=1, idle=IDLE_SECONDS)
     except RanksFailed as error:
-        return _failed(run, error.failures)
+        return _failed(run, error.failures, log)
     return None
 
 
-def _failed(run: Run, failures: list[Failure]) -> Verdict:
+def _failed(run: Run, failures: list[Failure], log: Path | None) -> Verdict:
     """A rank that raises takes its peers down with it, so theirs are not the errors to show."""
     files = {failure.rank: run.module_file(failure.rank) for failure in failures}
-    modules = {rank: file.read_text() for rank, file in files.items() if file.exists() and file.read_text()}
-    first = min(failures, key=lambda failure: (failure.kind == "hang", "gloo/transport" in failure.message))
+    modules = {rank: file.read_text().strip() for rank, file in sorted(files.items()) if file.exists()}
+    first = min(failures, key=lambda failure: (failure.kind == "hang", _is_consequence(failure)))
+    places = "".join(f"; rank {rank} was in {module}" for rank, module in modules.items() if module)
     if first.kind == "hang":
-        places = ", ".join(f"rank {rank} in {module}" for rank, module in sorted(modules.items()))
-        message = "the ranks wait for each other" + f": {places}" * bool(places)
-        return Verdict("hangs", message, next(iter(modules.values()), ""), first.trace)
-    message = f"rank {first.rank}: {first.kind}: {first_line(first.message)}"
+        return Verdict("hangs", f"the ranks wait for each other{places}", modules.get(first.rank, ""), first.trace)
+    if first.kind == "crash" and log and "collective mismatch" in log.read_text(errors="replace")[-2000:]:
+        message = f"the ranks made collectives that do not match, which on NCCL hangs or corrupts{places}"
+    else:
+        message = f"rank {first.rank}: {first.kind}: {first_line(first.message)}"
     return Verdict("fails", message, modules.get(first.rank, ""), first.trace)
+
+
+def _is_consequence(failure: Failure) -> bool:
+    return bool(re.search("gloo/transport|Connection (closed|reset)", failure.message))
 
 
 def _judge(run: Run, stage: str, log: Path | None) -> Verdict:
@@ -106,6 +113,8 @@ def _judge(run: Run, stage: str, log: Path | None) -> Verdict:
     if len(losses) != len(expected.losses):
         return Verdict("differs", f"it ran {len(losses)} batches, not {len(expected.losses)}")
     weights = {name: weight for outcome in by_rank for name, weight in outcome.weights.items()}
+    if stage == "load":  # a fix may have made buffers of plain attributes
+        weights = {name: weight for name, weight in weights.items() if name in expected.weights}
     return _compare(run, expected, Outcome(losses, weights))
 
 

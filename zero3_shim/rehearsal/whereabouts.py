@@ -1,22 +1,23 @@
-"""Notes which module of the model a rank was in when it raised or hung."""
+"""Keeps in a file which module of the model a rank is in, since a rank that hangs or aborts cannot say."""
 
 import contextlib
-import sys
-import threading
-import time
+import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from typing import Any
 
 from torch import nn
+
+_WIDTH = 400
 
 
 class Whereabouts:
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self._descriptor = os.open(file, os.O_WRONLY | os.O_CREAT)
         self._names: dict[int, str] = {}
-        threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True).start()
+        nn.modules.module.register_module_forward_pre_hook(self._entering)
+        nn.modules.module.register_module_forward_hook(self._leaving)
 
     def follow(self, model: nn.Module) -> nn.Module:
         self._names = {id(module): name for name, module in model.named_modules()}
@@ -27,24 +28,22 @@ class Whereabouts:
         try:
             yield
         except Exception as error:
-            self._note(reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]))
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            values = [frame.f_locals.get(name) for frame in frames for name in ("self", "module")]
+            # While the model is being built, its modules have no names yet.
+            inside = [v for v in values if isinstance(v, nn.Module) and (not self._names or id(v) in self._names)]
+            self._note(inside[-1] if inside else None)
             raise
 
-    def _watch(self, thread: int) -> None:
-        """A hung rank runs no more Python, so another thread looks at its stack."""
-        last = None
-        while True:
-            time.sleep(0.5)
-            frame = sys._current_frames()[thread]
-            if last == (last := (id(frame), frame.f_lasti)):
-                with contextlib.suppress(OSError):
-                    self._note(each for each, _ in traceback.walk_stack(frame))
-            del frame
+    def _entering(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._names:
+            self._note(module)
 
-    def _note(self, innermost_first: Iterable[FrameType]) -> None:
-        values = (frame.f_locals.get(name) for frame in innermost_first for name in ("module", "self"))
-        modules = [value for value in values if isinstance(value, nn.Module)]
-        # While the model is being built, its modules have no names yet.
-        known = [module for module in modules if self._names.get(id(module))] if self._names else modules
-        name, kind = (self._names.get(id(known[0])), type(known[0]).__name__) if known else ("", "")
-        self._file.write_text(f"{name} ({kind})" if name else kind)
+    def _leaving(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._names.get(id(module)) == "":
+            self._note(None)
+
+    def _note(self, module: nn.Module | None) -> None:
+        name, kind = self._names.get(id(module)), type(module).__name__
+        place = "" if module is None else f"{name} ({kind})" if name else kind
+        os.pwrite(self._descriptor, place.ljust(_WIDTH).encode(), 0)
