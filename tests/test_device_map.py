@@ -3,11 +3,12 @@
 import functools
 import tempfile
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, init_empty_weights, load_checkpoint_and_dispatch
+from accelerate import Accelerator, dispatch_model, init_empty_weights, load_checkpoint_and_dispatch
 from accelerate.utils import compute_module_sizes
 from device_maps import (
     CPU,
@@ -149,15 +150,39 @@ def test_static_cache():
     check(lm(), spread(), STATIC, stock_error=has(transformers="==4.44.*") and MISMATCH)
 
 
-@stacks
-def test_static_cache_when_the_first_layer_is_apart_from_the_embedding():
-    check(lm(), spread(layers=(1, 1, 0)), STATIC, stock_error=None)
+def pegasus():
+    sizes = {
+        f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.PegasusConfig(vocab_size=67, d_model=8, tie_word_embeddings=False, dropout=0.0, **sizes)
+    return transformers.PegasusForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("apart", ["model.decoder.layers", "model.decoder.embed_positions", "lm_head"])
+def test_static_cache_of_a_model_that_moves_no_tensors_itself(apart):
+    def place(model):
+        parts = [
+            f"model.{side}.{name}"
+            for side in ("encoder", "decoder")
+            for name, _ in getattr(model.model, side).named_children()
+        ]
+        dispatch(model, dict.fromkeys([*parts, "model.shared", "lm_head", "final_logits_bias"], 0) | {apart: 1})
+
+    check(pegasus, place, STATIC)
 
 
 @stacks
 @needs(transformers=">=4.42")
 def test_hybrid_cache_of_gemma2():
-    check(GEMMA2, spread(), generate, stock_error=None)
+    def use(model, device):
+        if not has(transformers="<4.49"):
+            return STATIC(model, device)
+        cache = transformers.HybridCache(model.config, max_batch_size=2, max_cache_len=9, device=device)
+        model.generation_config.cache_implementation = None
+        return generate(model, device, past_key_values=cache)
+
+    # 4.44 moves a hybrid cache by itself, and from 4.54 each layer makes its own.
+    check(GEMMA2, spread(), use, stock_error=has(transformers="==4.48.*") and MISMATCH)
 
 
 @stacks
@@ -174,8 +199,7 @@ def test_a_prompt_cached_on_one_device(place):
 # ---- One device, and inputs on another
 
 
-@stacks
-@pytest.mark.parametrize("inputs", [A, CPU], ids=str)
+@pytest.mark.parametrize("inputs", [pytest.param(A, marks=stacks), CPU], ids=str)
 def test_whole_model_on_another_device_than_its_inputs(inputs):
     def load(source):
         folder = tempfile.mkdtemp()
@@ -190,8 +214,7 @@ def test_whole_model_on_another_device_than_its_inputs(inputs):
 # ---- Moved after dispatch
 
 
-@stacks
-@pytest.mark.parametrize("when", ["before patch", "after patch"])
+@pytest.mark.parametrize("when", ["before patch", pytest.param("after patch", marks=stacks)])
 @pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.self_attn.q_proj"])
 def test_submodule_moved(name, when):
     def move(model):
@@ -250,7 +273,17 @@ def test_module_with_only_buffers_left_out_of_the_map():
     check(build, lambda model: dispatch(model, {"0": 0, "2": 1}), gradients)
 
 
-@stacks
+def test_buffers_left_on_the_cpu_by_a_map_of_one_device():
+    def build():
+        return nn.Sequential(Residual(), Scale())
+
+    def place(model):
+        dispatch_model(model, {"0": 1})
+        model[1] = Scale()
+
+    check(build, place, gradients)
+
+
 @pytest.mark.parametrize("when", ["before patch", "after patch"])
 @pytest.mark.parametrize("name, device", [("layers.1.mlp", CPU), ("layers.1", CPU), ("layers.2.mlp", A)], ids=str)
 def test_module_swapped_in(name, device, when):
@@ -272,8 +305,7 @@ def test_module_swapped_in(name, device, when):
 # ---- With offload
 
 
-@stacks
-@pytest.mark.parametrize("store", [CPU, "disk"])
+@pytest.mark.parametrize("store", [CPU, pytest.param("disk", marks=stacks)])
 def test_every_fault_at_once_with_offload(store):
     def place(model):
         places = cut(model, layer_map(model, embed=1, layers=(store, 0, 0), head=store), first=1, rest=store)
@@ -307,7 +339,16 @@ def test_offloaded_weights_are_trained_and_saved(checkpointing):
     check(lm(tie_word_embeddings=True), place, train_and_save, stock_error=None)
 
 
-@stacks
+def test_unpatched_offloaded_weights_are_silently_left_untrained():
+    def unchanged(model, device):
+        train(model, device)
+        with accelerate.utils.align_module_device(model.lm_head):
+            return {"same": (model.lm_head.weight.cpu() == seeded(lm()).lm_head.weight).all()}
+
+    assert run(lm(), spread(head=CPU), unchanged, skip=["device_map"])["same"]
+    assert not run(lm(), spread(head=CPU), unchanged)["same"]
+
+
 @pytest.mark.parametrize("name", ["layers.1", "layers.1.mlp.up_proj"])
 def test_offloaded_module_moved(name):
     def move(model):

@@ -19,9 +19,9 @@ from zero3_shim.fixes.change import Plan
 
 FIXES: dict[str, Plan] = {
     "loading": loading.plan,
-    "device_map": device_map.plan,
     "config_check": config_check.plan,
     "placement": placement.plan,
+    "device_map": device_map.plan,
     "exact_state": exact_state.plan,
     "gathering": gathering.plan,
     "rank_guard": rank_guard.plan,

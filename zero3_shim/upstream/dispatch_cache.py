@@ -16,6 +16,12 @@ def _is_cache_class(kind: type) -> bool:
     return any(base.__name__.endswith("Cache") for base in kind.__mro__) and not issubclass(kind, tuple | list)
 
 
+def layer_index(module: torch.nn.Module) -> int | None:
+    """Which part of a cache the module uses."""
+    index = module.__dict__.get("layer_idx")
+    return index if isinstance(index, int) else None
+
+
 def move_cache(cache: Any, device: torch.device, layer: int | None = None) -> None:
     """Move the state of `layer`, or of every layer, to `device`."""
     state = getattr(cache, "__dict__", {})
@@ -29,6 +35,14 @@ def move_cache(cache: Any, device: torch.device, layer: int | None = None) -> No
             move_cache(value, device, layer)
     for inner in state.get("_modules", {}).values():  # an encoder-decoder's two caches, while caches were modules
         move_cache(inner, device, layer)
+
+
+def share_token_count(cache: Any, device: torch.device) -> None:
+    """A static cache counts its tokens on the first layer's device, and the model adds that count to its positions."""
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", [])[:1]:
+        count = getattr(layer, "cumulative_length", None)
+        if isinstance(count, torch.Tensor) and not count.is_cpu and count.device != device:
+            layer.cumulative_length = count.cpu()  # which every device accepts
 
 
 def _move_entry(cache: Any, name: str, index: int, device: torch.device) -> None:

@@ -37,4 +37,6 @@ def _unpack(weight: Any) -> None:
 
     weight.quant_state.to("cpu")
     data, weight.quant_state = _convert_weight_packed_for_cpu_inverse(weight.data.cpu(), weight.quant_state)
+    if weight.quant_state.absmax.dim() == 2:  # the inverse restores the order of nested scales only
+        weight.quant_state.absmax = weight.quant_state.absmax.T.flatten().float()
     weight.data = data.to(weight.device)

@@ -10,11 +10,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from zero3_shim.fixes.change import Change
 from zero3_shim.fixes.device_map.entry import Entry, is_placed_elsewhere, plan_layout, weight_devices
-from zero3_shim.fixes.device_map.tensors import modules_of
+from zero3_shim.fixes.device_map.tensors import modules_of, move_cpu_buffers
 from zero3_shim.upstream.dispatch import device_hook, device_map, is_transformers_model
 
 
@@ -37,16 +38,28 @@ def _placed_models(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Modul
 
 def _plan_model(model: nn.Module) -> Iterator[Change]:
     modules = modules_of(model)
-    on_accelerator = any(device.type not in ("cpu", "meta") for device in weight_devices(modules))
+    devices, hooked = weight_devices(modules), any(map(device_hook, modules))
+    on_accelerator = any(device.type not in ("cpu", "meta") for device in devices)
     # A quantised model on the CPU is there to be moved a layer at a time.
-    placed = on_accelerator or any(map(device_hook, modules)) or getattr(model, "is_quantized", False)
+    placed = on_accelerator or hooked or getattr(model, "is_quantized", False)
     if not placed or is_placed_elsewhere(modules):
         return
     yield from plan_layout(model, modules)
+    if on_accelerator and len(devices) == 1 and not hooked:
+        yield from _plan_buffers(model, modules, *devices)
     entries = [module for module in modules if module is model or is_transformers_model(module)]
     if missing := [module for module in entries if Entry.of(module) is None]:
         action = "inputs on another device are brought to it, and later moves and swaps are followed"
         yield Change("", action, functools.partial(_install_entries, model, missing))
+
+
+def _plan_buffers(model: nn.Module, modules: list[nn.Module], device: torch.device) -> Iterator[Change]:
+    """A map that names one device is not dispatched, and can still leave out a module."""
+    strays = {part for part in modules for buffer in part._buffers.values() if buffer is not None and buffer.is_cpu}
+    for name, module in model.named_modules() if strays else ():
+        if module in strays:
+            action = f"moved to {device}: its buffers were left on the CPU"
+            yield Change(name, action, functools.partial(move_cpu_buffers, module, device))
 
 
 def _install_entries(model: nn.Module, modules: list[nn.Module]) -> None:

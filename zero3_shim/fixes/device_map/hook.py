@@ -11,7 +11,7 @@ from torch import nn
 from zero3_shim.fixes.device_map import offload
 from zero3_shim.fixes.device_map.tensors import as_device, first_tensor, send, weights_of, working_device
 from zero3_shim.upstream.dispatch import device_hook
-from zero3_shim.upstream.dispatch_cache import is_cache, move_cache
+from zero3_shim.upstream.dispatch_cache import is_cache, layer_index, move_cache, share_token_count
 from zero3_shim.upstream.dispatch_quantised import bring_quantisation_state
 
 
@@ -20,8 +20,10 @@ class AlignDevicesHook(hooks.AlignDevicesHook):
     """accelerate's hooks become this class in place, so every added attribute has a default here."""
 
     execution_device: Any
-    embedding: str | None = None  # the token embedding, by its name in the module
-    detour = False  # the module is not where its parent expects it, so its outputs go back
+    embeddings: tuple[str, ...] = ()  # by their names in the module: the tokens', then those added to it
+    head: str | None = None  # the part whose output meets the labels
+    left: torch.device | None = None  # where the parent still expects a module that has moved
+    output_device: torch.device | None = None
     before_forward: Callable[[nn.Module], None] | None = None
     slots: list[offload.Slot] | None = None  # while offloaded weights are loaded
     loaded_by_hand = False
@@ -33,27 +35,28 @@ class AlignDevicesHook(hooks.AlignDevicesHook):
             self._load(module, by_hand=not (args or kwargs))
         elif self.execution_device is not None:
             self.follow(module)
-        if self.io_same_device or self.detour:
+        if self.io_same_device or self.left:
             self.input_device = getattr(first_tensor((args, kwargs)), "device", None)
         if self.execution_device is not None:
-            device = as_device(self.execution_device)
-            args, kwargs = send(args, device), send(kwargs, device, self._skipped())
-            if isinstance(layer := module.__dict__.get("layer_idx"), int):
+            device = self.execution_device = as_device(self.execution_device)
+            args = tuple([send(value, device) for value in args])
+            kwargs = kwargs and send(kwargs, device, self._skipped())
+            if self.head and (head := device_hook(module.get_submodule(self.head))):
+                head.output_device = device if kwargs.get("labels") is not None or module._buffers else None
+            if (layer := layer_index(module)) is not None:
                 for value in (*args, *kwargs.values()):
                     if is_cache(value):
                         move_cache(value, device, layer)
-        if self.embedding:
-            args, kwargs = self._join_tokens(module, self.embedding, args, kwargs)
+        if self.embeddings:
+            args, kwargs = self._join_tokens(module, args, kwargs)
         return args, kwargs
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        input_device = self.input_device
+        device = self.output_device or (self.input_device if self.io_same_device else None)
+        if device is None and self.left and (caller := self.input_device or self.left) != self.execution_device:
+            device = caller
         self.unload(module)
-        if input_device is not None and (
-            self.io_same_device or (self.detour and input_device != self.execution_device)
-        ):
-            return send(output, input_device, self._skipped())
-        return output
+        return send(output, device, self._skipped()) if device else output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
         if self.offload:  # trained weights are newer than the stored ones that accelerate puts back
@@ -66,7 +69,11 @@ class AlignDevicesHook(hooks.AlignDevicesHook):
         expected = as_device(self.execution_device)
         if (device := working_device(module, expected)) != expected:
             bring_quantisation_state(module, device)
-            self.execution_device, self.detour = device, True
+            self.move(device)
+
+    def move(self, device: torch.device) -> None:
+        self.left = self.left or as_device(self.execution_device)
+        self.execution_device = device
 
     def unload(self, module: nn.Module) -> None:
         if self.slots is not None:
@@ -87,16 +94,22 @@ class AlignDevicesHook(hooks.AlignDevicesHook):
     def _skipped(self) -> Collection[str]:
         return [self.skip_keys] if isinstance(self.skip_keys, str) else self.skip_keys or ()
 
-    def _join_tokens(self, module: nn.Module, embedding: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _join_tokens(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Send ids, positions and masks to where the embeddings will be: the model combines them with those."""
+        tokens, *others = map(module.get_submodule, self.embeddings)
         embedded = kwargs.get("inputs_embeds")
         ids = kwargs.get("input_ids", args[0] if args else None)
+        device = None
         if isinstance(embedded, torch.Tensor):
             device = embedded.device
         elif isinstance(ids, torch.Tensor) and not ids.is_floating_point():
-            device = _device_of(module.get_submodule(embedding)) or ids.device
-        else:
+            device = _device_of(tokens)
+        for hook in filter(None, map(device_hook, others)):
+            hook.output_device = device
+        if device is None:
             return args, kwargs
+        for cache in filter(is_cache, kwargs.values()):
+            share_token_count(cache, device)
 
         def joined(name: str, value: Any) -> Any:
             per_token = isinstance(value, torch.Tensor) and ("mask" in name or not value.is_floating_point())

@@ -82,7 +82,7 @@ def convert(module: nn.Module, conversion: Callable[[torch.Tensor], torch.Tensor
         return conversion(tensor)
 
     if (target := conversion(torch.empty(0, device=device)).device) not in (device, META):
-        hook.execution_device, hook.detour = target, True
+        hook.move(target)
     return type(module)._apply(module, convert_in_place, **options)
 
 

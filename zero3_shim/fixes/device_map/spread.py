@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +12,17 @@ from zero3_shim.fixes.device_map.blocks import Room, plan_blocks
 from zero3_shim.fixes.device_map.hook import AlignDevicesHook
 from zero3_shim.fixes.device_map.offload import convert, plan_ties
 from zero3_shim.fixes.device_map.structure import Node, has_forward, survey
-from zero3_shim.fixes.device_map.tensors import CPU, as_device, move_own_tensors, own_tensors, size_of, weights_of
+from zero3_shim.fixes.device_map.tensors import (
+    CPU,
+    as_device,
+    move_cpu_buffers,
+    move_own_tensors,
+    own_tensors,
+    size_of,
+    weights_of,
+)
 from zero3_shim.upstream.dispatch import attach, device_hook, device_map, drop_move_guards, unmoved_arguments
+from zero3_shim.upstream.dispatch_cache import layer_index
 from zero3_shim.upstream.dispatch_lora import can_restart, empty_adapter_weights, restart_adapters
 
 
@@ -24,8 +34,9 @@ class _Planner:
     def __init__(self, model: nn.Module, in_forward: bool) -> None:
         self.root = survey(model)
         self.in_forward = in_forward
+        self.nodes = list(self.root.walk())
         self.room = Room()
-        self.dispatched = any(node.hook is not None for node in self.root.walk())
+        self.dispatched = any(node.hook is not None for node in self.nodes)
         self.places = device_map(model) if self.dispatched else {}
         self.skip_keys = unmoved_arguments(model)
         self.unhooked: list[tuple[nn.Module, torch.device | None]] = []
@@ -34,25 +45,30 @@ class _Planner:
     def changes(self) -> Iterator[Change]:
         root = self.root
         yield from plan_blocks(root, self.room)
-        hooks = {id(node.hook): node.hook for node in root.walk() if node.hook is not None}
+        hooks = {id(node.hook): node.hook for node in self.nodes if node.hook is not None}
         if stock := [hook for hook in hooks.values() if not isinstance(hook, AlignDevicesHook)]:
             action = (
                 "accelerate's hooks now follow moved weights, bring each layer its cache, and train offloaded weights"
             )
             yield Change("", action, functools.partial(_extend, stock))
-        if offloaded := [node.module for node in root.walk() if node.hook is not None and node.hook.offload]:
+        if offloaded := [node.module for node in self.nodes if node.hook is not None and node.hook.offload]:
             yield from plan_ties(root.module)
             if fixed := [module for module in offloaded if "_apply" not in vars(module)]:
                 action = "`.to()` on an offloaded module changes where it runs, instead of failing"
                 yield Change("", action, functools.partial(_allow_moves, root.module, fixed))
-        first = next((node.device for node in root.walk() if node.device), None)
+        first = next((node.device for node in self.nodes if node.device), None)
         yield from self._place(root, first or next(weights_of(root.module)).device)
         if self.unhooked:
             action = "hooked the modules that had no hook, so that their inputs reach their weights"
             yield Change("", action, self._attach)
-        for node in root.walk():
+        for node in self.nodes:
             if node.is_trunk and has_forward(node.module):
                 yield from self._join_tokens(node)
+        head = root.head()
+        if (head and head.name) != getattr(root.hook, "head", None):
+            yield Change(
+                "", "the head's output goes to the device of the labels", functools.partial(self._name_head, head)
+            )
 
     def _place(self, node: Node, inherited: torch.device) -> Iterator[Change]:
         """`inherited` is the device on which the module's parent works."""
@@ -60,8 +76,7 @@ class _Planner:
             return
         self.seen.add(id(node.module))
         device = self._device_for(node, inherited)
-        only_buffers = next(weights_of(node.module), None) is None
-        if node.moved_to and not (only_buffers and node.moved_to == CPU != inherited):
+        if node.moved_to and (node.moved_to != CPU or inherited == CPU or any(True for _ in weights_of(node.module))):
             device = node.moved_to
             follow = functools.partial(AlignDevicesHook.follow, node.hook, node.module)
             yield Change(node.name, f"inputs go to {device}, where it now is; its hook said {node.device}", follow)
@@ -70,7 +85,7 @@ class _Planner:
         if node.children and (empty := empty_adapter_weights(node.module)):
             yield self._fill_adapters(node, empty, device)
         if node.hook is None and has_forward(node.module):
-            if node.is_block or not node.mapped:
+            if node.is_block or not node.mapped or (len(node.mapped) == 1 and layer_index(node.module) is not None):
                 self.unhooked.append((node.module, device))
             elif node is self.root:
                 self.unhooked.append((node.module, None))
@@ -92,7 +107,7 @@ class _Planner:
         held = module._buffers.values() if node.hook is not None else own_tensors(module)
         strays = [tensor for tensor in held if tensor is not None and tensor.is_cpu]
         if strays and self.room.take(device, size_of(strays)):
-            move = _move_buffers if node.hook is not None else functools.partial(move_own_tensors, node.name)
+            move = move_cpu_buffers if node.hook is not None else functools.partial(move_own_tensors, node.name)
             action = f"moved to {device}: the device_map left its tensors on the CPU"
             yield Change(node.name, action, functools.partial(move, module, device))
 
@@ -105,16 +120,12 @@ class _Planner:
         return Change(node.name, f"its new adapter, which had no data, is initialised on {device}", restart)
 
     def _join_tokens(self, trunk: Node) -> Iterator[Change]:
-        embeddings = trunk.embeddings()
-        name = embeddings[0].name.removeprefix(f"{trunk.name}." if trunk.name else "") if embeddings else None
-        if name != getattr(trunk.hook, "embedding", None):
-            action = f"masks and positions go to the device of {name}" if name else "its embedding is gone"
-            yield Change(trunk.name, action, functools.partial(self._name_embedding, trunk.module, name))
-        for other in embeddings[1:]:
-            apart = other.device and embeddings[0].device and other.device != embeddings[0].device
-            if apart and other in trunk.children and not getattr(other.hook, "detour", False):
-                action = f"its output returns from {other.device}, to be added to the tokens' embeddings"
-                yield Change(other.name, action, functools.partial(setattr, other.hook, "detour", True))
+        found = trunk.embeddings()
+        embeddings = found[:1] + [node for node in found[1:] if node in trunk.children]
+        names = tuple(node.name.removeprefix(f"{trunk.name}." if trunk.name else "") for node in embeddings)
+        if names != getattr(trunk.hook, "embeddings", ()):
+            action = f"masks and positions go to the device of {names[0]}" if names else "its embedding is gone"
+            yield Change(trunk.name, action, functools.partial(self._name_embeddings, trunk.module, names))
 
     def _attach(self) -> None:
         for module, device in self.unhooked:
@@ -123,10 +134,18 @@ class _Planner:
             if device is not None:
                 hook.follow(module)
 
-    def _name_embedding(self, module: nn.Module, name: str | None) -> None:
+    def _name_embeddings(self, module: nn.Module, names: tuple[str, ...]) -> None:
+        self._hook_of(module).embeddings = names
+
+    def _name_head(self, head: Node | None) -> None:
+        self._hook_of(self.root.module).head = head and head.name
+        if head:
+            self._hook_of(head.module)
+
+    def _hook_of(self, module: nn.Module) -> Any:
         if device_hook(module) is None:
             attach(module, AlignDevicesHook(skip_keys=self.skip_keys))
-        device_hook(module).embedding = name
+        return device_hook(module)
 
 
 def _extend(hooks: list[object]) -> None:
@@ -147,9 +166,3 @@ def _refuse_adapter(name: str) -> None:
         "weight. For plain LoRA, call zero3_shim.patch(model) right after get_peft_model. For other adapters, keep the "
         "adapted layers on an accelerator in the device_map, or add the adapter before dispatch_model."
     )
-
-
-def _move_buffers(module: nn.Module, device: torch.device) -> None:
-    for name, buffer in module._buffers.items():
-        if buffer is not None and buffer.is_cpu:
-            module._buffers[name] = buffer.to(device)

@@ -33,14 +33,26 @@ class Node:
     is_block: bool = False  # it joins its parts' outputs, so they must share a device
 
     def walk(self) -> Iterator["Node"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
+        pending = [self]
+        while pending:
+            yield (node := pending.pop())
+            pending += node.children[::-1]
 
     def embeddings(self) -> list["Node"]:
         """The embeddings that a trunk calls ahead of its layers, the tokens' first."""
         parts = (part for part in self.children if not part.is_trunk) if self.is_trunk else ()
         return [node for part in parts for node in part.walk() if isinstance(node.module, nn.Embedding)]
+
+    def head(self) -> "Node | None":
+        """The last part of a model whose forward takes that part's output to be on its own device."""
+        parts = [part for part in self.children if part.has_tensors]
+        if len(parts) < 2 or parts[-1].is_trunk or not is_transformers_model(self.module):
+            return None
+        kind: type = type(self.module)
+        careless = not _words(kind) & {"to", "loss_function"} and any(
+            isinstance(p.module, nn.Linear) for p in parts[-1].walk()
+        )
+        return parts[-1] if careless and has_forward(parts[-1].module) else None
 
 
 def survey(model: nn.Module) -> Node:
@@ -89,7 +101,7 @@ def _locate(node: Node) -> None:
         node.device = as_device(hook.execution_device)
         if not hook.offload and (device := working_device(node.module, node.device)) != node.device:
             node.moved_to = device
-        if node.moved_to or getattr(hook, "detour", False):
+        if node.moved_to or getattr(hook, "left", None):
             return  # the user's placement, not the map's
         node.mapped.add(node.device)
     for child in node.children:
@@ -102,10 +114,15 @@ def _locate(node: Node) -> None:
 @functools.cache
 def _arithmetic(kind: type) -> tuple[bool, bool]:
     """Whether the class's forward adds, and whether it joins values in any way, rather than only chain its parts."""
+    adds = any(map(_ADDITION.fullmatch, _words(kind)))
+    return adds, adds or any(map(_OTHER_JOIN.fullmatch, _words(kind)))
+
+
+@functools.cache
+def _words(kind: type) -> set[str]:
+    """The operators and names in the class's forward."""
     code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
     if code is None:
-        return False, False
-    words = {step.argrepr if step.opname == "BINARY_OP" else step.opname for step in dis.get_instructions(code)}
-    words.update(code.co_names)
-    adds = any(map(_ADDITION.fullmatch, words))
-    return adds, adds or any(map(_OTHER_JOIN.fullmatch, words))
+        return set()
+    steps = dis.get_instructions(code)
+    return {step.argrepr if step.opname == "BINARY_OP" else step.opname for step in steps} | set(code.co_names)

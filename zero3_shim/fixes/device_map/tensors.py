@@ -16,8 +16,8 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 def as_device(place: Any) -> torch.device:
     """A device as a map spells it (0, "cuda", "cuda:0"), made comparable with a tensor's."""
-    device = torch.device(place)
-    return device if device.index is not None and device.type != "cpu" else torch.empty(0, device=device).device
+    device = place if isinstance(place, torch.device) else torch.device(place)
+    return device if device.index is not None or device == CPU else torch.empty(0, device=device).device
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
@@ -51,6 +51,9 @@ def size_of(tensors: Collection[torch.Tensor]) -> int:
 
 def working_device(module: nn.Module, expected: torch.device) -> torch.device:
     """Where `module` must run: on `expected`, unless all of its weights have left it."""
+    weight = module._parameters.get("weight")
+    if weight is not None and weight.device == expected:  # most calls, of which there is one per module per forward
+        return expected
     first = None
     for device in _weight_devices(module, own_suffice=True):
         if device in (expected, META):
@@ -87,6 +90,12 @@ def move_own_tensors(name: str, module: nn.Module, device: torch.device) -> None
             f"zero3_shim: {name} is a quantised {type(module).__name__}, which cannot move to {device} ({error}). "
             f"Load the model with a device_map that puts the whole of its block on {device}."
         ) from error
+
+
+def move_cpu_buffers(module: nn.Module, device: torch.device) -> None:
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.is_cpu:
+            module._buffers[name] = buffer.to(device)
 
 
 def first_tensor(value: Any) -> torch.Tensor | None:
