@@ -56,7 +56,7 @@ prepare_ssh() {
     $dry_run || command -v pdsh >/dev/null || die "pdsh is not installed: install it, or use --no-ssh on every node"
     # Without these, ssh asks for a password that nobody sees, or waits for hours on a dead link.
     PDSH_SSH_ARGS_APPEND="${PDSH_SSH_ARGS_APPEND:-} -o BatchMode=yes -o ConnectTimeout=$timeout"
-    export PDSH_SSH_ARGS_APPEND+=" -o ServerAliveInterval=$heartbeat_timeout -o ServerAliveCountMax=1"
+    export PDSH_SSH_ARGS_APPEND+=" -o ServerAliveInterval=1 -o ServerAliveCountMax=$((heartbeat_timeout + 5))"
     local name
     for name in $(compgen -e); do # DeepSpeed forwards NCCL_* and PYTHON*, but not these
         [[ ! $name =~ ^(GLOO_|TORCH_NCCL_) ]] || forwarded_env+=("$name=${!name}")

@@ -120,6 +120,7 @@ class NamespaceHosts(Hosts):
         super().__init__(folder)
         self._holders: list[subprocess.Popen] = []
         self._inits: list[psutil.Process] = []
+        self._networks: list[int] = []
         try:
             self._build()
         except BaseException:
@@ -145,6 +146,8 @@ class NamespaceHosts(Hosts):
             if (answer := holder.stdout.readline().strip() if holder.stdout else "") != "ready":
                 raise Unavailable(f"this user cannot make network namespaces ({answer})")
             self._inits.append(psutil.Process(holder.pid).children()[0])
+            # Otherwise a killed host would take the veth pair with it, and the other host's address too.
+            self._networks.append(os.open(f"/proc/{self._inits[-1].pid}/ns/net", os.O_RDONLY))
         self._ip(0, f"link add {INTERFACE} type veth peer name {INTERFACE} netns {self._inits[1].pid}")
         for node, address in enumerate(self.addresses):
             self._ip(node, f"address add {address}/24 dev {INTERFACE}")
@@ -184,6 +187,8 @@ class NamespaceHosts(Hosts):
     def close(self) -> None:
         for holder in self._holders:
             holder.communicate()
+        for network in self._networks:
+            os.close(network)
         super().close()
 
 

@@ -19,7 +19,7 @@ job=$(sbatch --parsable "$@") || exit
 while record=$(scontrol show job "$job") && [[ $record =~ JobState=(PENDING|RUNNING) ]]; do sleep 0.5; done
 [[ $record =~ \ ExitCode=([0-9]+):([0-9]+) ]] || exit 1
 ((BASH_REMATCH[1] == 0)) || exit "${BASH_REMATCH[1]}"
-[[ $record =~ JobState=COMPLET && ${BASH_REMATCH[2]} == 0 ]]
+[[ ${BASH_REMATCH[2]} == 0 && $record == *JobState=COMPLET* ]]
 """
 
 

@@ -3,6 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
@@ -33,12 +34,19 @@ def launcher(request, hosts):
     return request.param
 
 
+def _is_handler(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name().startswith(("sshd", "slurmstepd"))
+
+
 @pytest.fixture
 def leftovers(hosts, launcher):
     """Gives the commands that run on the hosts and did not before the test, after waiting up to `seconds` for none."""
 
     def running():
-        return {process for node in (0, 1) for process in hosts.processes(node)}
+        # Behind a cut link, the handlers that sshd and slurmd fork for a job wait for their daemon's own timeout.
+        everything = {process for node in (0, 1) for process in hosts.processes(node)}
+        return {process for process in everything if not _is_handler(process)}
 
     def find(seconds):
         wait_until(lambda: running() <= before, seconds)

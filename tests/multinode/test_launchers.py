@@ -186,3 +186,16 @@ def test_accelerate_hands_the_config_to_the_command(hosts, launcher, config):
     assert job.wait(120) == [0, 0], job.output
     for name in ("0of2.json", "1of2.json"):
         assert json.loads((hosts.folder / name).read_text())["zero_optimization"]["stage"] == 3
+
+
+@slow_except(among=["deepspeed-ssh"])
+def test_a_login_node_outside_the_job_gets_the_exit_code(hosts, launcher):
+    private = hosts.folder / "private"  # so that the code can only come back through ssh
+    private.mkdir()
+    assert hosts.run(0, "mount", "-t", "tmpfs", "none", private).returncode == 0
+    (hosts.folder / "workers").write_text("node1 slots=2\n")
+    for code in (0, 7):
+        arguments = [*QUICK, "--hostfile", "workers", "--", "bash", "-c", f"uname -n; exit $((RANK * {code}))"]
+        job = start_job(hosts, launcher, arguments, env_by_node={0: {"TMPDIR": str(private)}})
+        assert job.wait(60) == [code], job.output
+        assert job.output.count("node1: node1\n") == 2

@@ -118,6 +118,10 @@ class _Check:
             for probe in probes:
                 probe.mark(self.place.rank)
 
+        def unmark() -> None:
+            for probe in probes:
+                probe.unmark()
+
         def look() -> dict[str, Any]:
             return {
                 "versions": facts.versions(),
@@ -136,7 +140,7 @@ class _Check:
             self.meeting.announce("looked", None)
         finally:
             with contextlib.suppress(OSError):
-                within(self.meeting.patience, lambda: [probe.unmark() for probe in probes])
+                within(self.meeting.patience, unmark)
         if reports := {rank: report for rank, report in reports.items() if report}:
             self._judge(reports, len(paths), len(local_paths))
 

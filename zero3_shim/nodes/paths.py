@@ -28,7 +28,7 @@ class Probe:
             self.marker.unlink(missing_ok=True)
 
     def look(self) -> dict[str, Any]:
-        found = {"path": str(self.path), "copy": None, "contents": "", "writable": False, "problem": ""}
+        found: dict[str, Any] = {"path": str(self.path), "copy": None, "contents": "", "writable": False, "problem": ""}
         try:
             status = self.path.stat()
             if stat.S_ISDIR(status.st_mode):
