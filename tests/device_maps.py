@@ -1,5 +1,6 @@
 """What the device_map tests share: maps, and a comparison with the same model on the CPU."""
 
+import functools
 import re
 import tempfile
 
@@ -125,3 +126,12 @@ class Copies(TorchDispatchMode):
             if source.device != result.device and not result.is_meta:
                 self.made.append((str(source.device), str(result.device), tuple(source.shape)))
         return result
+
+
+OLD = has(transformers="<4.45")
+GEMMA2 = lm("gemma2", head_dim=8, sliding_window=16, query_pre_attn_scalar=8, attn_implementation="eager")
+STATIC = functools.partial(generate, cache_implementation="static")
+
+
+def spread(**places):
+    return lambda model: dispatch(model, layer_map(model, **places))
