@@ -1,5 +1,6 @@
 """Picks the accelerator and imports the libraries once; every scenario then runs in forked ranks."""
 
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,5 +19,14 @@ if os.environ.get("ZERO3_SHIM_TEST_DEVICE", "cuda" if torch.cuda.device_count() 
 
     simulator.install()
 
-import peft  # noqa: F401
-from transformers import Trainer  # noqa: F401
+    from zero3_shim.upstream.load_ahead import load_ahead
+
+    load_ahead()  # or every forked rank spends seconds on it
+
+import harness
+
+import zero3_shim
+
+# What a first model, adapter and patch import, each rank would otherwise import again.
+zero3_shim.patch(harness.lora(harness.tiny_lm()))
+gc.freeze()  # or each collection in a rank walks, and so copies, this heap

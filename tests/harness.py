@@ -105,10 +105,14 @@ def seeded(build, seed=0):
 
 def partitioned(build, config, seed=0):
     """`build()` under zero.Init, holding the weights that `seeded(build)` has."""
+    # Once TrainingArguments exist, transformers would partition the model that the weights come from as well.
+    announced = transformers.integrations.deepspeed
+    config_reference, announced._hf_deepspeed_config_weak_ref = announced._hf_deepspeed_config_weak_ref, None
     weights = dict(seeded(build, seed).named_parameters())
     torch.manual_seed(seed)
     with deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype_of(config)):
         model = build()
+    announced._hf_deepspeed_config_weak_ref = config_reference
     for name, param in model.named_parameters():
         with deepspeed.zero.GatheredParameters([param], modifier_rank=0), torch.no_grad():
             param.copy_(weights[name])
@@ -151,7 +155,7 @@ class BatchTrainer(transformers.Trainer):
         self.model_accepts_loss_kwargs = False  # each micro-batch counts equally, as in the plain run
 
     def get_train_dataloader(self):
-        return torch.utils.data.DataLoader(self.train_dataset, batch_size=None)
+        return torch.utils.data.DataLoader(self.train_dataset, collate_fn=lambda batches: batches[0])
 
 
 def train_with_engine(model, config, batches, loss_of=model_loss, optimizer=sgd):

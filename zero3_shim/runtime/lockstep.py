@@ -25,7 +25,7 @@ from zero3_shim.runtime.watchdog import Watchdog
 from zero3_shim.upstream import groups
 
 # What a rank can ask for. The lowest present is dealt with, so those that wait higher up serve the ones below.
-TASK, END_OF_FORWARD, REDUCE, SAVE, END_OF_SAVE, TOGETHER = range(6)
+TASK, END_OF_FORWARD, SAVE, END_OF_SAVE, REDUCE, TOGETHER = range(6)
 
 
 class Request(NamedTuple):

@@ -40,7 +40,7 @@ class EngineLink:
         """A rank whose batch reached no trained weight must still take part."""
         if not isinstance(loss, Tensor) or loss.requires_grad:
             return stock(loss, *args, **kwargs)
-        result = stock(loss.detach().requires_grad_(), *args, **kwargs)
+        result = stock(loss.detach().requires_grad_().clone(), *args, **kwargs)
         if not self._reducer.reduced_any:
             raise RuntimeError("element 0 of tensors does not require grad and does not have a grad_fn, on any rank")
         return result

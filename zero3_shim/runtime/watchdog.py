@@ -71,7 +71,11 @@ class Watchdog:
 
     def divergence(self, cause: str) -> RanksDiverged:
         self._raising.set()
-        return RanksDiverged(self._sound(f"the ranks {cause}"))
+        message = self._sound(f"the ranks {cause}")
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"told/{self._board.rank}", "1")
+            self._wait_for("told", 2 * TICK)  # ending now would give the others a broken connection for an error
+        return RanksDiverged(message)
 
     def lost_contact(self, error: Exception) -> RanksDiverged:
         self._raising.set()
@@ -144,8 +148,6 @@ class Watchdog:
                     self._store.set(f"place/{self._board.rank}", json.dumps(places[self._board.rank]))
                     self._wait_for("place", 6 * TICK)
                     places = self._read("place")
-                    self._store.set(f"told/{self._board.rank}", "1")
-                    self._wait_for("told", 2 * TICK)  # the store may end with this process
                 self.alarm = _describe(cause, places, self._board.size)
             return self.alarm
 
@@ -172,6 +174,8 @@ class Watchdog:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(kind)
         )
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"told/{self._board.rank}", "1")
         groups.break_collectives()
         if not self._raising.wait(10 * TICK):
             print(f"{RanksDiverged.__name__}: {message}", file=sys.stderr, flush=True)

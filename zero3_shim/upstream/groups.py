@@ -18,16 +18,17 @@ def world() -> Any:
 
 def collectives_started() -> int:
     """How many collectives this rank has begun in groups that hold every rank."""
-    return sum(group._get_sequence_number_for_group() for group in _counting_groups(world(), len(c10d._world.pg_map)))
+    return sum(backend._get_sequence_number_for_group() for backend in _backends(world(), len(c10d._world.pg_map)))
 
 
 @functools.lru_cache(maxsize=1)
-def _counting_groups(default: Any, count: int) -> list[Any]:
+def _backends(default: Any, group_count: int) -> list[Any]:
     found = []
-    for group in list(c10d._world.pg_map):
-        with contextlib.suppress(RuntimeError):  # some backends do not count
-            group._get_sequence_number_for_group()
-            found += [group] if group.size() == default.size() else []
+    for group in [group for group in c10d._world.pg_map if group.size() == default.size()]:
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError):  # some backends do not count
+                group._get_backend(device)._get_sequence_number_for_group()
+                found.append(group._get_backend(device))
     return found
 
 
@@ -62,11 +63,10 @@ def job_token() -> str:
 
 def break_collectives() -> None:
     """Make this rank's blocked collectives fail now."""
-    for group in _counting_groups(world(), len(c10d._world.pg_map)):
-        backend = group._get_backend(group._device_types[0])
+    for backend in _backends(world(), len(c10d._world.pg_map)):
         with contextlib.suppress(RuntimeError, AttributeError):
             if isinstance(backend, dist.ProcessGroupGloo):  # it has no abort, but a timeout closes every connection
-                nobody = backend.recv([torch.zeros(1)], (group.rank() + 1) % group.size(), 0x5A3)
+                nobody = backend.recv([torch.zeros(1)], (backend.rank() + 1) % backend.size(), 0x5A3)
                 nobody.wait(datetime.timedelta(milliseconds=1))
             else:
                 backend.abort()

@@ -1,0 +1,62 @@
+"""The models and jobs that the benchmark times."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    hidden: int = 64
+    layers: int = 30
+    tokens: int = 32
+    job: str = "train"  # or evaluate, generate, load, save
+    lora: bool = False
+    accumulation: int = 1
+    checkpointing: bool = False
+    experts: int = 0
+    pretrained: str = ""
+    zero: dict[str, Any] = field(default_factory=dict)  # added to zero_optimization
+    steps: int = 6
+
+    def model_config(self) -> Any:
+        import transformers
+
+        if self.pretrained:
+            return transformers.AutoConfig.from_pretrained(self.pretrained)
+        return transformers.AutoConfig.for_model(
+            "mixtral" if self.experts else "llama",
+            vocab_size=2048,
+            hidden_size=self.hidden,
+            intermediate_size=self.hidden * 11 // 4,
+            num_hidden_layers=self.layers,
+            num_attention_heads=max(self.hidden // 64, 4),
+            num_key_value_heads=max(self.hidden // 64, 4),
+            **({"num_local_experts": self.experts} if self.experts else {}),
+        )
+
+
+_OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+# With so little room, a model is fetched and dropped piece by piece, as one of billions of weights is.
+_STREAMED = {"stage3_max_live_parameters": 4_000_000, "stage3_max_reuse_distance": 0}
+
+WORKLOADS = {
+    "narrow": Workload(),
+    "narrow-lora": Workload(lora=True),
+    "medium": Workload(512, 8, 256),
+    "medium-lora": Workload(512, 8, 256, lora=True),
+    "wide": Workload(1024, 4, 512, steps=3),
+    "smollm2": Workload(tokens=128, pretrained=SMOL, steps=3),
+    "smollm2-lora": Workload(tokens=128, pretrained=SMOL, lora=True, steps=3),
+    "moe": Workload(128, 8, 128, experts=8),
+    "accumulation": Workload(256, 8, 64, accumulation=4, steps=3),
+    "checkpointing": Workload(256, 8, 128, checkpointing=True),
+    "offload": Workload(256, 8, 128, zero=_OFFLOAD),
+    "streamed": Workload(512, 8, 256, zero=_STREAMED),
+    "evaluate": Workload(256, 8, 128, job="evaluate", steps=3),
+    "generate": Workload(tokens=64, job="generate", steps=1),
+    "generate-medium": Workload(512, 8, 64, job="generate", steps=1),
+    "load": Workload(pretrained=SMOL, job="load", steps=2),
+    "save": Workload(pretrained=SMOL, job="save", steps=2),
+}
