@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import needs, seeded, tiny_lm
 from safetensors.torch import load_file
-from test_loading import Table, TableConfig, on_ranks, saved, state_of
+from test_loading import Table, TableConfig, load_both_ways, on_ranks, saved, state_of
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import zero3_shim
@@ -64,3 +64,19 @@ def test_a_new_head_and_a_model_built_from_the_config_are_no_fault(tmp_path):
 
     saved(tiny_lm, tmp_path)
     assert on_ranks(load) == [[[], []]] * 2
+
+
+@needs(transformers=">=5")
+def test_a_weight_that_the_zero3_loader_skipped_raises(tmp_path):
+    # The ordinary loader falls back to a key's own name when a renaming leads nowhere; the ZeRO-3 one drops the key.
+    options = {"key_mapping": {"^model.norm": "nowhere"}}
+
+    def load():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+        with pytest.raises(RuntimeError, match=r"skipped 1 of .* model\.norm\.weight.*zero3_shim\.from_pretrained"):
+            zero3_shim.patch(model)
+        return state_of(zero3_shim.patch(model, skip=["loading"]))["model.norm.weight"]
+
+    saved(tiny_lm, tmp_path)
+    assert not torch.equal(on_ranks(load)[0], load_file(tmp_path / "model.safetensors")["model.norm.weight"])
+    load_both_ways(AutoModelForCausalLM, tmp_path, **options)

@@ -6,6 +6,7 @@ import json
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,12 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with process.commanding(), tempfile.TemporaryDirectory(prefix="zero3-rehearsal-") as folder:
             summary = _rehearse(options, Path(folder))
-    except CannotRehearse as error:
-        if options.verbose and error.__cause__:
-            print(*map(printable, str(error.__cause__).splitlines()), sep="\n", file=sys.stderr)
-        print("zero3-shim: cannot rehearse:", *map(printable, str(error).splitlines()), file=sys.stderr)
+    except Exception as error:  # whatever it is, it is no verdict on the job, which 1 would say
+        reason = str(error) if isinstance(error, CannotRehearse) else f"{type(error).__name__}: {error}"
+        if options.verbose:
+            print(*map(printable, traceback.format_exc().splitlines()), sep="\n", file=sys.stderr)
+        print("zero3-shim: cannot rehearse:", *map(printable, reason.splitlines()), file=sys.stderr)
         if options.format == "json":
-            print(json.dumps({"model": options.model or options.factory, "error": str(error)}, indent=2))
+            print(json.dumps({"model": options.model or options.factory, "error": reason}, indent=2))
         return 2
     except KeyboardInterrupt:
         print("zero3-shim: interrupted", file=sys.stderr)
@@ -75,7 +77,7 @@ def _rehearse(options: argparse.Namespace, folder: Path) -> Summary:
 
     log = None if options.verbose else folder / "log.txt"
     choices = {name: getattr(options, name) for name in ("ranks", "lora", "gradient_checkpointing", "stock_load")}
-    summary = Summary(options.model or options.factory, notes=list(settings.notes))
+    summary = Summary(options.model or options.factory, options.stock_load, notes=list(settings.notes))
     if options.factory:
         job, parameters = staging.own_job(options.factory, options.task, folder, settings, log, **choices)
         what = f"{parameters:,} parameters"

@@ -10,9 +10,9 @@ Row = Mapping[str, Any]
 _PAGE = """# Compatibility
 
 Every architecture in transformers {transformers} with a causal, seq2seq, masked, sequence-classification or image-text
-head, shrunk and [rehearsed](rehearsal.md) on 2 simulated ranks, with DeepSpeed {deepspeed} and torch {torch}. None of it
-ran on a GPU. The stages are: {stages}. "ok" means that losses and weights match plain PyTorch. The patched run loads
-with `zero3_shim.from_pretrained`.
+head, shrunk and [rehearsed](rehearsal.md) on 2 simulated ranks, with DeepSpeed {deepspeed} and torch {torch}.
+None of it ran on a GPU. The stages are: {stages}. "ok" means that losses and weights match plain PyTorch in fp32.
+The patched run loads with `zero3_shim.from_pretrained`.
 
 {totals}
 

@@ -64,8 +64,8 @@ def from_config(config: Any, task: str | None, code_from: str | None = None) -> 
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     remote = (getattr(config, "auto_map", None) or {}) if code_from else {}
-    heads = {each: remote.get(auto) or class_names(each).get(config.model_type) for each, (auto, _) in TASKS.items()}
-    heads = {each: name if isinstance(name, str) else name[0] for each, name in heads.items() if name}
+    found = {each: remote.get(auto) or class_names(each).get(config.model_type) for each, (auto, _) in TASKS.items()}
+    heads = {each: name if isinstance(name, str) else name[0] for each, name in found.items() if name}
     if not heads:
         hint = "pass --trust-remote-code" if hasattr(config, "auto_map") and not code_from else "use --factory"
         raise CannotRehearse(f"{config.model_type} has none of the heads {', '.join(TASKS)}: {hint}")

@@ -19,8 +19,8 @@ _REMEDIES = {
     "ValidationError|DeepSpeed config": "Correct the config; `zero3-shim validate` on it shows how.",
     "zero3_shim": "Follow the message above.",
     "same device": "Make the module register its tensors as buffers, or create them on its input's device.",
-    "wait for each other|do not match, which": "Make every rank call the same modules, and the same collectives, in the same order.",
-    r"\[0\]|\(0\)|\(0,\)|must be 2-D": "Use that weight inside its module's forward, or in zero3_shim.gathered(module).",
+    "wait for each other|do not match, which": "Make every rank run the same collectives in the same order.",
+    r"\[0\]|\(0\)|\(0,\)|must be 2-D": "Use the weight in its module's forward, or in zero3_shim.gathered(module).",
 }
 _OTHERWISE = "The shim has no fix for this. --verbose shows the traceback; train this job on ZeRO-2 meanwhile."
 
@@ -30,6 +30,7 @@ class Summary:
     """`verdicts[run][stage]`, for the runs of RUNS."""
 
     model: str
+    stock_load: bool
     description: str = ""
     notes: list[str] = field(default_factory=list)
     verdicts: "dict[str, dict[str, Verdict]]" = field(default_factory=dict)
@@ -44,10 +45,11 @@ class Summary:
             return ""
         if run == "plain":
             return "It fails without ZeRO-3, so this stage is not compared."
-        if run == "stock" and self.verdicts["patched"][stage].passed:
-            if self.verdicts["stock"]["load"].passed:
-                return "Call zero3_shim.patch(model) before the Trainer."
+        cured = self.verdicts["patched"][stage].passed
+        if not self.verdicts[run]["load"].passed and (cured or self.stock_load):
             return "Load the model with zero3_shim.from_pretrained(cls, name)."
+        if cured:
+            return "Call zero3_shim.patch(model) before the Trainer."
         return next((text for symptom, text in _REMEDIES.items() if re.search(symptom, verdict.message)), _OTHERWISE)
 
     def _follows_from_earlier(self, run: str, stage: str) -> bool:

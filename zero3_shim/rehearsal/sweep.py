@@ -82,7 +82,8 @@ def _worker(name: str, folder: Path, options: argparse.Namespace) -> None:
 
 
 def _in_parallel(names: Sequence[str], work: Path, options: argparse.Namespace) -> None:
-    waiting, running = list(reversed(names)), {}
+    waiting = list(reversed(names))
+    running: dict[Any, Any] = {}
     try:
         while waiting or running:
             while waiting and len(running) < options.jobs:
@@ -91,7 +92,7 @@ def _in_parallel(names: Sequence[str], work: Path, options: argparse.Namespace) 
                 worker.start()
                 running[worker.sentinel] = worker
             for sentinel in wait(list(running)):
-                running.pop(sentinel).join()  # type: ignore[call-overload]
+                running.pop(sentinel).join()
     finally:
         for worker in running.values():
             worker.terminate()

@@ -1,6 +1,5 @@
 """Plays a run under ZeRO-3 and judges each of its stages against the plain run."""
 
-import contextlib
 import os
 import pickle
 import re
@@ -149,9 +148,9 @@ def logged(work: Callable[[], T], log: Path | None) -> Callable[[], T]:
     """For a forked process: what the libraries print goes to `log`, or to stderr if there is none."""
 
     def run() -> T:
-        with log.open("a") if log else contextlib.nullcontext(sys.__stderr__) as stream:
-            for descriptor in (1, 2):
-                os.dup2(stream.fileno(), descriptor)  # type: ignore[union-attr]
+        sys.stdout = sys.stderr = log.open("a", buffering=1) if log else sys.stderr
+        for descriptor in (1, 2):
+            os.dup2(sys.stderr.fileno(), descriptor)
         return work()
 
     return run

@@ -19,7 +19,7 @@ class Whereabouts:
         nn.modules.module.register_module_forward_pre_hook(self._entering)
         nn.modules.module.register_module_forward_hook(self._leaving)
 
-    def follow(self, model: nn.Module) -> nn.Module:
+    def follow(self, model: Any) -> Any:
         self._names = {id(module): name for name, module in model.named_modules()}
         return model
 

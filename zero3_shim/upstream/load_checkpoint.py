@@ -81,11 +81,9 @@ def _name_in_model(model: nn.Module, key: str, names: Mapping[str, Any]) -> tupl
         renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         name, converter = rename_source_key(key, renamings, converters, prefix, names)
-        if name in names:
-            return name, converter is not None
-    return next(
-        (name for name in (key, f"{prefix}.{key}", key.removeprefix(f"{prefix}.")) if name in names), None
-    ), False
+        return (name, converter is not None) if name in names else (key if key in names else None, False)
+    spellings = (key, f"{prefix}.{key}", key.removeprefix(f"{prefix}."))
+    return next((name for name in spellings if name in names), None), False
 
 
 def holds(tensor: torch.Tensor, saved: torch.Tensor) -> bool:

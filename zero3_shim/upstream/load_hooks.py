@@ -81,7 +81,7 @@ def ordinary_loader(shards: Shards) -> Iterator[list[str]]:
     def refuse_quantizer(*args: Any, **kwargs: Any) -> None:
         raise Quantized
 
-    hooks = [
+    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
         (PreTrainedModel, "post_init", post_init),
         (PreTrainedModel, "_initialize_weights", initialize_weights),
         (nn.Module, "_load_from_state_dict", load_module),
@@ -151,7 +151,7 @@ def weights_left_unset() -> Iterator[None]:
         return tensor if isinstance(tensor, nn.Parameter) else function(tensor, *args, **kwargs)
 
     functions = initialization.TORCH_INIT_FUNCTIONS
-    guarded = {name: functools.partial(unless_parameter, function) for name, function in functions.items()}
+    guarded: Any = {name: functools.partial(unless_parameter, function) for name, function in functions.items()}
     with torch.random.fork_rng(devices=[]), initialization.no_init_weights(), mock.patch.multiple(nn.init, **guarded):
         yield
 
