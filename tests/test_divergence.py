@@ -174,6 +174,18 @@ def test_a_slow_rank_and_a_lone_evaluation_are_not_divergence():
     assert_same(run_alone(lambda: train_plain(seeded(Maze), walks(*[[[0, 1]] * 2] * 2))), run_ranks(job)[0])
 
 
+def test_ranks_may_reach_patch_one_after_another():
+    def job():
+        model = partitioned(Maze, small())
+        for turn in range(2):
+            if rank() == turn:
+                zero3_shim.patch(model)
+            dist.barrier()
+        return model(torch.ones(1, 6, device=device()), [rank()]).item()
+
+    assert run_ranks(job) == pytest.approx([seeded(Maze)(torch.ones(1, 6), [index]).item() for index in (0, 1)])
+
+
 def own_collective():
     total = torch.ones(1, device=device())
     dist.all_reduce(total)

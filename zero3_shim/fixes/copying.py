@@ -17,6 +17,7 @@ from zero3_shim.runtime.model import Hook, Method, runtime_of
 from zero3_shim.upstream import stage3
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+_HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 _DEEPSPEEDS_FIELDS = {"_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "_z3_leaf"}
 _COPYING = "zero3_shim: a module is being copied"
 
@@ -52,6 +53,8 @@ def _own_state(module: nn.Module) -> dict[str, Any]:
             state[name] = value.replaced
         elif not (_is_added(value) or name in _DEEPSPEEDS_FIELDS or name.startswith("ds_")):
             state[name] = value
+    for name in _HOOK_OPTIONS:  # by hook id, which another process would give to another hook
+        state[name] = OrderedDict((k, v) for k, v in state[name].items() if any(k in state[t] for t in _HOOK_TABLES))
     return state
 
 

@@ -25,7 +25,9 @@ _before_engine = weakref.WeakKeyDictionary()
 
 def plan_start(model: nn.Module, config: Any) -> Iterator[Change]:
     if not engines.casts_buffers_on_request(config):
-        _before_engine[model] = [(*place, t.data) for *place, t in _buffers(model) if t.dtype == torch.float]
+        _before_engine[model] = [
+            (path, m, name, t.data) for path, m, name, t in _buffers(model) if t.dtype == torch.float
+        ]
     yield from ()
 
 
@@ -47,10 +49,12 @@ def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
         computed = name in module._non_persistent_buffers_set or "freq" in name  # the rest comes from the checkpoint
         if half is None or not computed or buffer.dim() == 0 or _examined.get(module, {}).get(name) == buffer.dtype:
             continue
-        if (exact := rebuilder.unrounded(path, buffer, half)) is None:
+        if (rebuilt := rebuilder.unrounded(path, buffer, half)) is None:
             _examined.setdefault(module, {})[name] = buffer.dtype
         else:
-            yield Change(path, "built again in fp32: it had been rounded", functools.partial(_set, module, name, exact))
+            yield Change(
+                path, "built again in fp32: it had been rounded", functools.partial(_set, module, name, rebuilt)
+            )
 
 
 def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from zero3_shim.fixes.change import Change
+from zero3_shim.runtime import traffic
 from zero3_shim.runtime.model import Runtime, runtimes_within
 from zero3_shim.runtime.training import EngineLink
 from zero3_shim.runtime.weights import weight_of
@@ -37,9 +38,11 @@ def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
 
 
 def stand_down(model: nn.Module) -> None:
-    """An engine must start on parameters as DeepSpeed made them."""
+    """An engine must start on parameters as DeepSpeed made them, and with the memory that it would have had."""
     for runtime in runtimes_within(model):
         runtime.remove()
+    for cache in traffic.caches:
+        cache.give_back_room()
 
 
 def _install(model: nn.Module, engine: Any) -> None:

@@ -134,7 +134,8 @@ def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
 
 def _is_private_cache(module: nn.Module, name: str) -> bool:
     """A list or dict that the model's own code may fill later, and that nothing else refers to."""
-    if type(vars(module)[name]) not in _CACHES or name not in _names_used_after_construction(type(module)):
+    kind: Any = type(module)
+    if type(vars(module)[name]) not in _CACHES or name not in _names_used_after_construction(kind):
         return False
     unshared = sys.getrefcount(vars(module)[name]) == 2
     items = vars(module)[name].values() if isinstance(vars(module)[name], dict) else vars(module)[name]
@@ -173,7 +174,7 @@ class _ListCache(list[Any]):
         super().append(_let_roam(value))
 
 
-_CACHES = {dict: _DictCache, list: _ListCache}
+_CACHES: dict[type, type] = {dict: _DictCache, list: _ListCache}
 
 
 def _watch(modules: list[nn.Module], device: torch.device) -> None:
@@ -195,7 +196,7 @@ def _intercept_stores() -> None:
         store(module, name, value)
 
     nn.Module.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
-    nn.modules.module.register_module_buffer_registration_hook(_place_new_buffer)
+    nn.modules.module.register_module_buffer_registration_hook(_place_new_buffer)  # type: ignore[arg-type]
 
 
 def _place_new_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Carries small messages between ranks through the job's TCP store, so that no device is synchronised."""
 
 import json
+import time
 from typing import Any
 
 import torch.distributed as dist
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from zero3_shim.upstream import groups
 
 ALARM = b"alarm"
+_PATIENCE = 3
 
 
 class Board:
@@ -40,6 +42,20 @@ class Board:
             self.waiting = False
         self.exchanges += 1
         return None if posts == ALARM else [json.loads(line) for line in posts.splitlines()]
+
+    def all_present(self, occasion: str) -> bool:
+        """Whether every rank has a board by now. Those that ask on one occasion get one answer."""
+        answer = "yes" if self.wait_for(self._store, "process", _PATIENCE) else "no"
+        return self._store.compare_set(f"present/{occasion}", "", answer) == b"yes"
+
+    def wait_for(self, store: Any, topic: str, seconds: float) -> bool:
+        """Whether every rank posted under `topic` in time. The store's own timeout would log an error."""
+        deadline = time.monotonic() + seconds
+        while not (complete := store.check([f"{topic}/{rank}" for rank in range(self.size)])):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        return complete
 
     @staticmethod
     def result_key(number: int) -> str:

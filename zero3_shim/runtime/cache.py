@@ -107,6 +107,10 @@ class Cache:
         self.restart()
         self.trim(self.budget)
 
+    def give_back_room(self) -> None:
+        self.roomy, self.roomy_now = None, False
+        self.finish_pass()
+
     def drop(self, weights: Iterable[Weight]) -> None:
         self._stop_reading()
         for weight in weights:

@@ -93,6 +93,10 @@ def extend(weight: Weight) -> None:
 def leave(output: Any) -> None:
     call = state.stack.pop()
     call.ended = next(_clock)
+    for weight in call.weights:
+        if weight.param._version != weight.version and not weight.held:  # a module has changed its own weight
+            weight.version = weight.param._version
+            weight.store(weight.param.data)
     if call.weights and torch.is_grad_enabled():
         for node in _nodes_behind(output):
             node.register_prehook(lambda gradients: _before_backward(call))
@@ -135,27 +139,29 @@ def _join_pass(cache: Cache, kind: str) -> None:
     if kind == "backward":
         return
     cache.drop_stale()
-    # A model that is being trained gives the room back at its next step; any other only borrows it to generate.
-    wants_room = kind == "generate" or (kind == "evaluation" and cache.optimizer is not None)
+    wants_room = kind == "generate" or (kind == "evaluation" and _keeps_room(cache))
     if wants_room and cache.may_borrow and cache.total > cache.limits.kept:
         traffic.measure_room(cache)
     cache.roomy_now = wants_room and bool(cache.roomy)
     cache.trim(cache.budget)
 
 
+def _keeps_room(cache: Cache) -> bool:
+    """Whether borrowed memory may outlast a pass. A teacher's would add to the peak of its student's step."""
+    if cache.optimizer is not None:
+        return True  # it is given back when the next training pass begins
+    return cache.runtime.engine is not None and all(other.optimizer is None for other in traffic.caches)
+
+
 def _end_forward() -> None:
     state.kind, caches = "", list(state.caches)
-    for cache in caches:
-        if cache.optimizer is None:
-            cache.roomy_now = False
+    lenders = [cache for cache in caches if not _keeps_room(cache)]
     finish_caches()
     if traffic.lockstep().usable:
         with traffic.guarded(any(cache.guarded for cache in caches)) as steps:
             steps.meet(END_OF_FORWARD)
-    for cache in caches:
-        if cache.optimizer is None:
-            cache.roomy = None
-            cache.finish_pass()  # what it fetched while serving
+    for cache in lenders:
+        cache.give_back_room()
 
 
 def _before_backward(call: Call) -> None:

@@ -54,7 +54,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def _over(source: _Source, layout: Tensor) -> "Deferred":
-        device = "cpu" if source.on_host else source.weight.empty.device
+        device = torch.device("cpu") if source.on_host else source.weight.empty.device
         with torch.inference_mode(False):
             deferred: Any = Tensor._make_wrapper_subclass(
                 Deferred, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
@@ -79,6 +79,9 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         first = args[0] if args else None
         alone = isinstance(first, Deferred) and sum(isinstance(x, Tensor) for x in tree_flatten((args, kwargs))[0]) == 1
+        # Inference mode passes `to` and `reshape` down whole, and they only may be views.
+        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         if alone and func.is_view:
             layouts = func(args[0]._layout, *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda layout: cls._over(args[0]._source, layout), layouts)

@@ -26,6 +26,8 @@ class Reducer:
     def _collect(self, param: Any) -> None:
         with without_subclasses():
             gradient, param.grad = param.grad, None
+        if gradient is None:
+            return
         if param.ds_id in self._pending:  # a reentrant checkpoint delivers a shared weight's gradient in parts
             self._pending[param.ds_id] += gradient
             return

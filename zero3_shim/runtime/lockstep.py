@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 import torch.distributed as dist
 
 from zero3_shim.runtime.board import Board
-from zero3_shim.runtime.watchdog import Watchdog
+from zero3_shim.runtime.watchdog import RanksDiverged, Watchdog
 from zero3_shim.upstream import groups
 
 # What a rank can ask for. The lowest present is dealt with, so those that wait higher up serve the ones below.
@@ -96,15 +96,21 @@ class Lockstep:
         return not (self._closed or alarmed) and os.getpid() == self._pid and self.group is groups.world()
 
     def barrier(self) -> None:
-        self.meet(TOGETHER, "a barrier")
+        # Under `main_process_first()`, some ranks reach the barrier before they reach `patch`.
+        if self._board and (self._board.exchanges or self._board.all_present(str(groups.collectives_started()))):
+            self.meet(TOGETHER, "a barrier")
 
     def close(self) -> None:
-        """Serve a last save or evaluation on another rank. Whatever goes wrong now is for that rank to report."""
-        with contextlib.suppress(RuntimeError):
+        """Serve a last save or evaluation on another rank."""
+        try:
             self.meet(TOGETHER, "the end of the program")
-        self._closed = True
-        if self._watchdog:
-            self._watchdog.stop()
+        except RanksDiverged:
+            if self._watchdog and not self._watchdog.rank_has_gone():  # here, leaving first is no fault
+                raise
+        finally:
+            self._closed = True
+            if self._watchdog:
+                self._watchdog.stop()
 
     def _at_exit(self) -> None:
         if self.usable and not hasattr(sys, "last_value"):
@@ -124,7 +130,7 @@ class Lockstep:
             requests, same_caches = self._exchange(request, foreign)
         dealt = self._deal_with(requests)
         self._trace.append(dealt[0])
-        if dealt[0].level != TASK and (dealt[0].level != REDUCE or all(r.name == "last" for r in dealt)):
+        if all(map(_may_end_pass, dealt)):
             self._end_pass()
             if not same_caches:  # between passes, all ranks must need the same weights
                 self._worker.forget()
@@ -136,8 +142,9 @@ class Lockstep:
 
     def _exchange(self, request: Request, foreign: int) -> tuple[list[Request], bool]:
         assert self._board and self._watchdog
+        digest = self._worker.digest() if _may_end_pass(request) else 0
         try:
-            posts = self._board.exchange([request, foreign, self._regular, self._worker.digest()])
+            posts = self._board.exchange([request, foreign, self._regular, digest])
         except RuntimeError as error:
             raise self._watchdog.lost_contact(error) from error
         if posts is None or len({post[1] for post in posts}) > 1:
@@ -168,6 +175,10 @@ class Lockstep:
                 history.needed *= 8  # a broken script costs a whole pass of waiting
             history.rounds, history.repeats = self._trace, history.repeats + 1 if repeated else int(self._regular)
         self._trace, self._history, self._regular = [], None, True
+
+
+def _may_end_pass(request: Request) -> bool:
+    return request.level != TASK and (request.level != REDUCE or request.name == "last")
 
 
 def _serve_in(function: str, serve: Callable[[], None], lockstep: Lockstep) -> None:

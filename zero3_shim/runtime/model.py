@@ -24,7 +24,7 @@ class Runtime:
     def __init__(self, model: nn.Module, config: Mapping[str, Any], engine: Any = None) -> None:
         self.model, self.config, self.engine = model, config, engine
         self.consolidated = False  # whether the engine has just gathered a state dict for rank 0
-        params = [param for param in model.parameters() if partitions.is_partitioned(param)]
+        params: list[Any] = [param for param in model.parameters() if partitions.is_partitioned(param)]
         self._element_size = max(params, key=lambda param: param.ds_numel).element_size()
         optimizer = None if engine is None else stage3.Stage3Optimizer.of(engine)
         quantized = engine is not None and bool(config["zero_optimization"].get("zero_quantized_weights"))
@@ -32,6 +32,7 @@ class Runtime:
         self.cache.runtime = self
         self._groups = itertools.count()
         self._hooks: list[Any] = []
+        self._accumulators: list[object] = []
         partitions.intercept(_gather_for_deepspeed, _partition_for_deepspeed)
         traffic.lockstep()
         traffic.caches.add(self.cache)
@@ -44,7 +45,14 @@ class Runtime:
         self.cache.may_borrow = True
         self._hook()
 
+    def stop_training(self) -> None:
+        self._accumulators.clear()  # the garbage collector cannot see through them to the parameters
+        if self.cache.optimizer is not None:
+            self.cache.optimizer.retired = True
+
     def remove(self) -> None:
+        calls.reset()
+        self.stop_training()
         self._unhook()
         for weight in self.cache.weights:
             if weight_of(weight.param) is weight:
@@ -67,9 +75,9 @@ class Runtime:
                 group = Group(cache, next(self._groups))
             for param in new:
                 assert group is not None
-                accumulator = keep_full_shape_for_gradients(param, param.ds_shape) if param.requires_grad else None
-                weight = Weight(param, group, placeholder_for(type(param)))
-                weight.keeps["accumulator"] = accumulator
+                if param.requires_grad and cache.optimizer is not None:
+                    self._accumulators.append(keep_full_shape_for_gradients(param, param.ds_shape))
+                weight = Weight(param, group, placeholder_for(param.__class__))
                 group.weights.append(weight)
                 group.size += weight.size
                 cache.weights.append(weight)

@@ -128,9 +128,9 @@ def _show_when_gradient_arrives(weight: Weight) -> None:
     """A custom autograd function takes a weight unseen, and storing its gradient needs the weight's shape."""
 
     def show(gradient: Tensor) -> None:
-        if not weight.users and weight_of(weight.param) is weight:
+        if not weight.users:
             calls.enter([weight])
             calls.leave(None)
 
-    if "gradient hook" not in weight.keeps:
-        weight.keeps["gradient hook"] = weight.param.register_hook(show)
+    if weight.gradient_hook is None:
+        weight.gradient_hook = weight.param.register_hook(show)

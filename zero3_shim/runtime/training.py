@@ -25,7 +25,7 @@ class EngineLink:
         self.runtime = Runtime(engine.module, config, engine)
         self._cache, self._stepping = self.runtime.cache, False
         for method in ("module_state_dict", "load_module_state_dict"):
-            stage3.wrap(engine, method, _with_empty_tensors)
+            stage3.wrap(engine, method, self._with_empty_tensors)
         stage3.wrap(engine, "_zero3_consolidated_16bit_state_dict", self._consolidate)
         if (optimizer := self._cache.optimizer) is not None:
             bucket = engines.users_number(config, "reduce_bucket_size")
@@ -34,6 +34,7 @@ class EngineLink:
             self._reducer = Reducer(self._cache, optimizer, bucket)
             stage3.wrap(engine, "backward", self._backward)
             stage3.wrap(optimizer.stock, "step", self._step)
+            stage3.wrap(optimizer.stock, "destroy", self._destroy)
             stage3.wrap(optimizer.stock, "checkpoint_event_epilogue", self._then_fetch_persistent)
 
     def _backward(self, stock: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,11 @@ class EngineLink:
         self.runtime.consolidated = True
         return stock(*args, **kwargs)
 
+    def _with_empty_tensors(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._cache.drop(self._cache.weights)
+        with as_empty_tensors():
+            return stock(*args, **kwargs)
 
-def _with_empty_tensors(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with as_empty_tensors():
-        return stock(*args, **kwargs)
+    def _destroy(self, stock: Callable[[], None]) -> None:
+        self.runtime.stop_training()
+        stock()

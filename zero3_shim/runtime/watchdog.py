@@ -27,6 +27,7 @@ from zero3_shim.upstream import groups
 TICK = 1.0
 LONE_REQUEST_SECONDS = 100
 _PLUMBING = ("torch", "deepspeed", "accelerate", "zero3_shim", "contextlib", "threading")
+_LOST, _ENDED = "lost contact with them", "has ended while"
 _REMEDY = (
     "Ranks may run different modules, but each must call backward, step and any collective of its own (all_reduce, "
     "gather, broadcast) equally often and in the same order. Move such a call out of the branch that only some ranks "
@@ -74,17 +75,22 @@ class Watchdog:
         message = self._sound(f"the ranks {cause}")
         with contextlib.suppress(RuntimeError):
             self._store.set(f"told/{self._board.rank}", "1")
-            self._wait_for("told", 2 * TICK)  # ending now would give the others a broken connection for an error
+            self._board.wait_for(
+                self._store, "told", 2 * TICK
+            )  # ending now would give the others a broken connection for an error
         return RanksDiverged(message)
 
     def lost_contact(self, error: Exception) -> RanksDiverged:
         self._raising.set()
         self.alarm = self.alarm or (
-            f"zero3_shim: rank {self._board.rank}, {self._position()}, needs the other ranks and lost contact with them "
+            f"zero3_shim: rank {self._board.rank}, {self._position()}, needs the other ranks and {_LOST} "
             f"({str(error).splitlines()[0]}). One has ended, or stayed away past the process group's timeout; see its "
             "output. If only this rank was meant to get here, make the call on every rank."
         )
         return RanksDiverged(self.alarm)
+
+    def rank_has_gone(self) -> bool:
+        return self.alarm is not None and (_LOST in self.alarm or _ENDED in self.alarm)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -117,7 +123,7 @@ class Watchdog:
             return None
         for rank, (space, pid) in self._read("process").items():
             if space == _pid_space() and not _is_alive(pid):
-                return f"rank {rank} has ended while rank {self._board.rank} still needs it"
+                return f"rank {rank} {_ENDED} rank {self._board.rank} still needs it"
         alone = all(other[0] < rounds for rank, other in states.items() if rank != self._board.rank)
         if (
             not self._patient
@@ -146,16 +152,10 @@ class Watchdog:
                 with contextlib.suppress(RuntimeError):
                     cause = self._store.compare_set("alarm", "", cause).decode()
                     self._store.set(f"place/{self._board.rank}", json.dumps(places[self._board.rank]))
-                    self._wait_for("place", 6 * TICK)
+                    self._board.wait_for(self._store, "place", 6 * TICK)
                     places = self._read("place")
                 self.alarm = _describe(cause, places, self._board.size)
             return self.alarm
-
-    def _wait_for(self, topic: str, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        keys = [f"{topic}/{rank}" for rank in range(self._board.size)]
-        while not self._store.check(keys) and time.monotonic() < deadline:
-            time.sleep(0.02)
 
     def _interrupt(self, cause: str) -> None:
         """The main thread is blocked or busy: get the error to it, or failing that end the process."""

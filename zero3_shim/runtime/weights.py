@@ -41,8 +41,8 @@ class Weight:
         self.flight: Flight | None = None
         self.users = 0
         self.held = False  # by DeepSpeed's GatheredParameters or all_gather()
-        self.shard_version = 0
-        self.keeps: dict[str, object] = {}
+        self.shard_version = self.version = 0
+        self.gradient_hook: Any = None
         if param.ds_status == WHOLE:
             partitions.release(param)
         param.data = self.empty
@@ -57,6 +57,8 @@ class Weight:
     def show(self) -> None:
         self.param.__class__ = self.plain
         self.param.ds_status = WHOLE
+        if self.users == 1:
+            self.version = self.param._version
 
     def hide(self) -> None:
         self.param.ds_status = PARTITIONED
@@ -93,6 +95,8 @@ class Weight:
         self.drop()
         self.param.__class__ = self.plain
         delattr(self.param, _FIELD)
+        if self.gradient_hook is not None:
+            self.gradient_hook.remove()
 
 
 class Flight:

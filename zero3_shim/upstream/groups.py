@@ -23,12 +23,14 @@ def collectives_started() -> int:
 
 @functools.lru_cache(maxsize=1)
 def _backends(default: Any, group_count: int) -> list[Any]:
-    found = []
-    for group in [group for group in c10d._world.pg_map if group.size() == default.size()]:
+    """Groups of another kind than the default one are left out: background threads use those, in their own time."""
+    found, kind = [], dist.get_backend(default)
+    for group in [g for g in c10d._world.pg_map if g.size() == default.size() and dist.get_backend(g) == kind]:
         for device in group._device_types:
+            backend: Any = group._get_backend(device)
             with contextlib.suppress(RuntimeError):  # some backends do not count
-                group._get_backend(device)._get_sequence_number_for_group()
-                found.append(group._get_backend(device))
+                backend._get_sequence_number_for_group()
+                found.append(backend)
     return found
 
 
@@ -65,7 +67,7 @@ def break_collectives() -> None:
     """Make this rank's blocked collectives fail now."""
     for backend in _backends(world(), len(c10d._world.pg_map)):
         with contextlib.suppress(RuntimeError, AttributeError):
-            if isinstance(backend, dist.ProcessGroupGloo):  # it has no abort, but a timeout closes every connection
+            if backend.name() == "gloo":  # it has no abort, but a timeout closes every connection
                 nobody = backend.recv([torch.zeros(1)], (backend.rank() + 1) % backend.size(), 0x5A3)
                 nobody.wait(datetime.timedelta(milliseconds=1))
             else:

@@ -48,7 +48,7 @@ class WatchedParameters(ZeROOrderedDict):
     on_access: Callable[[Any], None]
 
     def __getitem__(self, key: str) -> Any:
-        param = OrderedDict.__getitem__(self, key)
+        param: Any = OrderedDict.__getitem__(self, key)
         if param is not None:
             self.on_access(param)
         return param
@@ -69,6 +69,7 @@ class Stage3Optimizer:
 
     def __init__(self, optimizer: Any) -> None:
         self.stock = optimizer
+        self.retired = False  # a newer engine has the model, and this one's gradient hooks must leave it alone
         self.params = [param for group in optimizer.fp16_groups for param in group]
         self._ids = {param.ds_id for param in self.params}
         self._add = optimizer.reduce_ready_partitions_and_remove_grads
@@ -82,7 +83,7 @@ class Stage3Optimizer:
 
     def divert_gradients(self, collect: Callable[[Any], None], before_epilogue: Callable[[], None]) -> None:
         def ready(param: Any, *group: int) -> None:
-            if param.grad is not None and not getattr(self.stock, "_coalesce_grad_reduction", False):
+            if not self.retired and not getattr(self.stock, "_coalesce_grad_reduction", False):
                 collect(param)
 
         def epilogue(stock: Callable[[], None]) -> None:
