@@ -69,6 +69,12 @@ prepare_ssh() {
     fi
 }
 
+has_no_ssh() {
+    local version
+    version=$("$python" -c 'from importlib.metadata import version; print(version("deepspeed"))' 2>/dev/null) &&
+        printf '%s\n' 0.14.5 "$version" | sort --version-sort --check=quiet
+}
+
 parse_options "$@"
 read_hostfile
 master_addr=${master_addr:-${hosts[0]#*@}}
@@ -78,6 +84,7 @@ if [[ $mode == ssh ]]; then
     mode_args=(--force_multi --no_ssh_check)
 else
     require_number --node-rank "$node_rank" 0 $((nodes - 1))
+    $dry_run || has_no_ssh || die "--no-ssh needs DeepSpeed 0.14.5 or later in $python; launch_torchrun.sh does not"
     mode_args=(--no_ssh --node_rank "$node_rank")
 fi
 launcher=(

@@ -155,3 +155,10 @@ def test_slurm_takes_its_sizes_from_the_allocation(run, allocation, cpus):
 
 def test_slurm_outside_a_job(run):
     assert_refused(run("slurm", "--config", "my ds.json", "t.py"), "not a Slurm job")
+
+
+def test_no_ssh_on_a_deepspeed_that_lacks_it(run, tmp_path):
+    (tmp_path / "deepspeed-0.9.3.dist-info").mkdir()
+    (tmp_path / "deepspeed-0.9.3.dist-info/METADATA").write_text("Name: deepspeed\nVersion: 0.9.3\n")
+    result = run("deepspeed", *TWELVE_RANKS["deepspeed"], "--config", "my ds.json", "t.py", PYTHONPATH=str(tmp_path))
+    assert_refused(result, "needs DeepSpeed 0.14.5")

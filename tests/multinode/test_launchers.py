@@ -90,7 +90,7 @@ def test_nodes_that_disagree_on_the_size_of_the_job(hosts, launcher):
     assert "size 2, but node1 for one of 3" in second.output
 
 
-@slow_except("deepspeed-no-ssh", among=["deepspeed-no-ssh"])
+@slow_except("torchrun", among=["torchrun"])
 def test_a_cut_link_ends_the_job_on_both_sides(hosts, launcher, leftovers):
     job = start_idle(hosts, launcher)
     hosts.cut_link()
@@ -199,3 +199,16 @@ def test_a_login_node_outside_the_job_gets_the_exit_code(hosts, launcher):
         job = start_job(hosts, launcher, arguments, env_by_node={0: {"TMPDIR": str(private)}})
         assert job.wait(60) == [code], job.output
         assert job.output.count("node1: node1\n") == 2
+
+
+@slow_except(among=["deepspeed-no-ssh", "torchrun", "slurm"])
+def test_the_command_has_time_to_save_when_the_job_is_cancelled(hosts, launcher):
+    save = 'trap "" TERM; sleep 4; touch saved$RANK; exit 3'
+    job = start_idle(hosts, launcher, ["bash", "-c", f"trap '{save}' TERM; touch rank$RANK; while :; do sleep 1; done"])
+    if launcher == "slurm":
+        assert hosts.run(0, "scancel", 1).returncode == 0
+    else:
+        for each in hosts.processes(0) + hosts.processes(1):
+            if "zero3_shim.nodes.launch" in each.cmdline():
+                each.terminate()
+    assert wait_until(lambda: len(list(hosts.folder.glob("saved?"))) == 2, 20), job.output

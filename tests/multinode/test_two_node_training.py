@@ -12,6 +12,8 @@ from local_cluster.hosts import wait_until
 from local_cluster.jobs import SCRIPTS
 from local_cluster.training import TOLERANCE, difference, train_across, train_alone
 
+from zero3_shim.nodes.processes import is_alive
+
 
 def run_local_script(tmp_path, *arguments, prefix=()):
     env = os.environ | {"PYTHON": sys.executable, "TMPDIR": str(tmp_path)}
@@ -59,6 +61,21 @@ def test_the_local_script_falls_back_to_loopback(hosts, short_path):
     report = run_local_script(short_path, prefix=powerless)
     assert "two loopback nodes" in report
     assert report.count("weights match") == 3
+
+
+@pytest.mark.slow
+def test_the_local_script_cleans_up_when_it_is_stopped(short_path):
+    env = os.environ | {"PYTHON": sys.executable, "TMPDIR": str(short_path)}
+    script = psutil.Popen([SCRIPTS / "multinode_local.sh", "--launcher", "torchrun"], env=env)
+    assert wait_until(
+        lambda: any("All checks" in log.read_text() for log in short_path.glob("*/torchrun-*/*.log")), 120
+    )
+    time.sleep(3)
+    started = script.children(recursive=True)
+    script.terminate()
+    assert script.wait(30) == 143
+    assert started and not any(map(is_alive, started))
+    assert list(short_path.iterdir()) == []
 
 
 @pytest.mark.slow
