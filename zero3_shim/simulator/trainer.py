@@ -14,6 +14,7 @@ def configure() -> None:
     from transformers import training_args
 
     training_args.is_torch_bf16_gpu_available = lambda: True
+    training_args.get_xla_device_type = lambda device: "GPU"  # the only other device on which 4.40 allows bf16
     prepare_backend = PartialState._prepare_backend
 
     def prepare_simulated_backend(state: Any, *args: Any, **kwargs: Any) -> tuple[str | None, Any]:
