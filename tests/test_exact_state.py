@@ -34,7 +34,7 @@ def build():
 
 
 def state_of(model):
-    found = {name: t for name, t in model.named_buffers() if "freq" in name or name == "1.cos"}
+    found = {name: t for name, t in model.named_buffers() if name.endswith(".inv_freq") or name == "1.cos"}
     return {name: t.cpu().float() for name, t in (found | {"2.inv_freq": model[2].inv_freq}).items()}
 
 

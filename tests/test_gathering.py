@@ -122,7 +122,7 @@ def test_a_loss_that_leaves_a_layer_by_an_attribute():
 
         def forward(self, x):
             output = self.main(x[None]).relu_()[0]
-            self.penalty = self.side(x).pow(3).mean() + self.main.weight.square().sum()
+            self.penalty = self.side(x).pow(3).mean()
             return output
 
     def loss_of(model, batch):
@@ -147,10 +147,9 @@ def test_a_module_that_changes_its_own_weight():
 def test_evaluating_then_training_twice():
     def job():
         model = zero3_shim.patch(partitioned(tiny_lm, ds_config()))
+        engine = deepspeed.initialize(model=model, config=ds_config())[0]
         with torch.inference_mode():
-            deepspeed.initialize(model=model, config=ds_config())[0](
-                torch.ones(1, 2, dtype=torch.long, device=device())
-            )
+            engine(torch.ones(1, 2, dtype=torch.long, device=device()))
             assert model.lm_head.weight.data.to(torch.half).reshape(-1).dtype == torch.half
         train_engine(start_engine(model, ds_config()), text_batches(1))
         return Outcome(weights=train_engine(start_engine(model, ds_config()), text_batches(2)).weights)

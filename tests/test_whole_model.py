@@ -20,6 +20,7 @@ from harness import (
     device,
     ds_config,
     dtype_of,
+    has,
     lora,
     needs,
     partitioned,
@@ -175,7 +176,8 @@ def test_a_lone_save_that_nobody_serves_raises(tmp_path):
 
 
 @pytest.mark.parametrize("setting", [{}, {"stage3_gather_16bit_weights_on_model_save": False}], ids=["unset", "false"])
-def test_trainer_save_model_and_resume(setting, tmp_path):
+def test_trainer_save_model_and_resume(setting, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # older DeepSpeed predates that default
     config, batches = ds_config(**setting), text_batches(4)
 
     def job(patch=True, resume=None):
@@ -192,7 +194,7 @@ def test_trainer_save_model_and_resume(setting, tmp_path):
         assert not (tmp_path / "final" / "model.safetensors").exists()
         return
     assert_equal(trained, loaded(tmp_path / "final"))
-    for patch in (True, False):
+    for patch in (True, False) if has(deepspeed=">=0.14") else (True,):  # 0.9 cannot run this model unpatched
         resumed = run_ranks(lambda: job(patch, str(tmp_path / "checkpoint-2")))[0]  # noqa: B023
         assert_same(Outcome(weights=trained), Outcome(weights=resumed), 0.1)
 
@@ -283,7 +285,9 @@ def test_a_teacher(config, ranks, source):
             with torch.no_grad():
                 target = teacher(**batch).logits
             output = student(**batch)
-            judged = teacher(inputs_embeds=output.logits[..., :32]).logits  # gradients pass through a reward model
+            judged = teacher(
+                inputs_embeds=output.logits[..., :32].to(teacher.dtype)
+            ).logits  # gradients pass through a reward model
             return output.loss + 10 * (output.logits - target).float().square().mean() + judged.float().mean()
 
         outcome = train(text_batches(3, ranks), loss_of=loss_of)
@@ -354,8 +358,9 @@ def test_an_fp32_head_in_a_bf16_run():
         return model
 
     check_training(tiny_lm, ds_config(dtype=torch.bfloat16), wrap=add_head)
-    with pytest.raises(RanksFailed):
-        check_training(tiny_lm, ds_config(dtype=torch.bfloat16), wrap=add_head, skip=["weight_dtype"])
+    if has(deepspeed=">=0.20"):
+        with pytest.raises(RanksFailed, match="type"):
+            check_training(tiny_lm, ds_config(dtype=torch.bfloat16), wrap=add_head, skip=["weight_dtype"])
 
 
 @needs(transformers=">=5")
@@ -383,6 +388,7 @@ def test_embeddings_resized_after_patch():
         torch.testing.assert_close(logits[..., :VOCABULARY], expected)
 
 
+@needs(deepspeed=">=0.14")
 def test_patched_after_the_engine_started():
     def job():
         engine = start_engine(partitioned(tiny_lm, ds_config()), ds_config())

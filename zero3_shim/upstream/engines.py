@@ -12,6 +12,8 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
 
+from zero3_shim.upstream.stage3 import is_gathering_hook
+
 # (key, value) of each zero_optimization setting that a front end has filled in for "auto".
 _filled_in: set[tuple[str, Any]] = set()
 
@@ -58,7 +60,7 @@ def running_engine(model: nn.Module) -> Any:
     """The ZeRO-3 engine that `model` is, or that started on it before it was patched."""
     if isinstance(model, DeepSpeedEngine):
         return model if model.zero_optimization_stage() == 3 else None
-    if not any("DeepSpeedZeRoOffload" in getattr(hook, "__qualname__", "") for hook in model._forward_hooks.values()):
+    if not any(map(is_gathering_hook, model._forward_hooks.values())):
         return None
     engines = [found for found in gc.get_objects() if issubclass(type(found), DeepSpeedEngine)]
     return next((e for e in reversed(engines) if "module" in e._modules and model in list(e.module.modules())), None)

@@ -29,12 +29,18 @@ def take_over_hooks(engine: Any, partition_all: Callable[[], None]) -> None:
     offload.forward_hooks.clear()
     offload.backward_hooks.clear()
     for key, hook in list(engine.module._forward_hooks.items()):
-        if "DeepSpeedZeRoOffload" in getattr(hook, "__qualname__", ""):  # older releases keep no handle to this one
+        if is_gathering_hook(hook):  # older releases keep no handle to this one
             del engine.module._forward_hooks[key]
+    if hasattr(offload, "param_coordinators"):  # older releases compare the ranks' traces after each backward
+        offload.get_param_coordinator(training=True).reset_step = lambda: None
     offload._register_deepspeed_module = offload._register_hooks_recursively = lambda *args, **kwargs: None
     offload.partition_all_parameters = partition_all
     if hasattr(engine.optimizer, "persistent_parameters"):
         engine.optimizer.persistent_parameters = []  # it would gather them one by one after each step
+
+
+def is_gathering_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", "") in ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx")
 
 
 def is_deepspeeds(value: Any) -> bool:
