@@ -116,7 +116,7 @@ def print_tables(results: Results, variants: list[str]) -> None:
     tables = {
         "Median time, ms": lambda fields: f"{statistics.median(fields['seconds']) * 1000:.0f}",
         "Collectives (MB)": lambda fields: f"{fields['collectives']} ({fields['bytes'] / 1e6:.0f})",
-        "Peak device memory, MB": lambda fields: f"{fields['peak'] / 1e6:.0f}" if fields["peak"] else "",
+        "Peak device memory, MB": lambda fields: f"{fields['peak'] / 1e6:.1f}" if fields["peak"] else "",
     }
     for title, cell in tables.items():
         compares = title.startswith("Median") and {"stock", "patched"} <= set(variants)

@@ -15,9 +15,9 @@ class Workload:
     lora: bool = False
     accumulation: int = 1
     checkpointing: bool = False
-    experts: int = 0
     pretrained: str = ""
     zero: dict[str, Any] = field(default_factory=dict)  # added to zero_optimization
+    shape: dict[str, int] = field(default_factory=dict)  # added to the model's config
     steps: int = 6
 
     def model_config(self) -> Any:
@@ -25,16 +25,24 @@ class Workload:
 
         if self.pretrained:
             return transformers.AutoConfig.from_pretrained(self.pretrained)
-        return transformers.AutoConfig.for_model(
-            "mixtral" if self.experts else "llama",
-            vocab_size=2048,
-            hidden_size=self.hidden,
-            intermediate_size=self.hidden * 11 // 4,
-            num_hidden_layers=self.layers,
-            num_attention_heads=max(self.hidden // 64, 4),
-            num_key_value_heads=max(self.hidden // 64, 4),
-            **({"num_local_experts": self.experts} if self.experts else {}),
-        )
+        heads = max(self.hidden // 64, 4)
+        sizes = {"hidden_size": self.hidden, "num_hidden_layers": self.layers, "vocab_size": 2048}
+        sizes |= {
+            "intermediate_size": self.hidden * 11 // 4,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+        }
+        kind = "mixtral" if "num_local_experts" in self.shape else "llama"
+        return transformers.AutoConfig.for_model(kind, **sizes | self.shape)
+
+
+def _scale_model(layers: int, heads: int, shrink: int) -> Workload:
+    """Llama 3 with each width divided by `shrink`, and each size in the config by its square."""
+    sizes = {"stage3_max_live_parameters": 10**9, "stage3_max_reuse_distance": 10**9}
+    sizes |= {"stage3_prefetch_bucket_size": 2**24, "reduce_bucket_size": 2**24}  # what the shim uses at full size
+    shape = {"intermediate_size": 896, "vocab_size": 128256 // shrink, "num_attention_heads": heads}
+    zero = {key: size // shrink**2 for key, size in sizes.items()}
+    return Workload(256, layers, 128, checkpointing=True, zero=zero, shape=shape | {"num_key_value_heads": 1}, steps=2)
 
 
 _OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
@@ -49,11 +57,13 @@ WORKLOADS = {
     "wide": Workload(1024, 4, 512, steps=3),
     "smollm2": Workload(tokens=128, pretrained=SMOL, steps=3),
     "smollm2-lora": Workload(tokens=128, pretrained=SMOL, lora=True, steps=3),
-    "moe": Workload(128, 8, 128, experts=8),
+    "moe": Workload(128, 8, 128, shape={"num_local_experts": 8}),
     "accumulation": Workload(256, 8, 64, accumulation=4, steps=3),
     "checkpointing": Workload(256, 8, 128, checkpointing=True),
     "offload": Workload(256, 8, 128, zero=_OFFLOAD),
     "streamed": Workload(512, 8, 256, zero=_STREAMED),
+    "8b-shape": _scale_model(layers=32, heads=4, shrink=16),
+    "70b-shape": _scale_model(layers=80, heads=8, shrink=32),
     "evaluate": Workload(256, 8, 128, job="evaluate", steps=3),
     "generate": Workload(tokens=64, job="generate", steps=1),
     "generate-medium": Workload(512, 8, 64, job="generate", steps=1),
