@@ -126,7 +126,6 @@ def test_an_image_on_one_rank_breaks_stock_zero3_alone(rehearse):
     [
         "qwen2 --lora --gradient-checkpointing --precision bf16 --ranks 3",
         pytest.param("t5 --precision fp16", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe --precision bf16", marks=pytest.mark.slow),
         pytest.param("llama --task sequence-classification --ranks 4 --stock-load", marks=pytest.mark.slow),
         pytest.param("bert --task token-classification --ranks 1", marks=pytest.mark.slow),
         pytest.param("whisper --task speech", marks=pytest.mark.slow),
@@ -136,6 +135,14 @@ def test_options(rehearse, arguments):
     code, result, _ = rehearse(*arguments.split(), "--format", "json")
     assert statuses(result, "patched") == statuses(result, "plain")
     assert statuses(result, "patched")["train"] == "ok"
+    assert code == 0
+
+
+@pytest.mark.slow
+def test_experts_that_rounding_reroutes_are_checked_in_fp32(rehearse):
+    code, result, _ = rehearse("mixtral", "--precision", "bf16", "--format", "json")
+    assert "also trained in fp32" in result["notes"][0]
+    assert statuses(result, "patched") == ALL_OK
     assert code == 0
 
 

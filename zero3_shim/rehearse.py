@@ -12,7 +12,7 @@ from pathlib import Path
 
 from zero3_shim.rehearsal import ds_config, process
 from zero3_shim.rehearsal.subject import TASKS, CannotRehearse, from_name
-from zero3_shim.rehearsal.summary import RUNS, Summary
+from zero3_shim.rehearsal.summary import Summary
 from zero3_shim.render import counted, printable
 
 
@@ -72,8 +72,7 @@ def _rehearse(options: argparse.Namespace, folder: Path) -> Summary:
         raise CannotRehearse("--lora needs PEFT: pip install peft")
     progress("starting the simulated accelerator (the first time, it is compiled)")
     process.preload(quiet=not options.verbose)
-    from zero3_shim.rehearsal import staging, verdicts  # they import DeepSpeed, which must follow the simulator
-    from zero3_shim.rehearsal.job import STAGES
+    from zero3_shim.rehearsal import staging  # it imports DeepSpeed, which must follow the simulator
 
     log = None if options.verbose else folder / "log.txt"
     choices = {name: getattr(options, name) for name in ("ranks", "lora", "gradient_checkpointing", "stock_load")}
@@ -91,15 +90,8 @@ def _rehearse(options: argparse.Namespace, folder: Path) -> Summary:
     extras = ["LoRA"] * job.lora + ["gradient checkpointing"] * job.gradient_checkpointing
     summary.description = ", ".join([what, counted(job.ranks, "simulated rank"), settings.precision, *extras])
 
-    progress(RUNS["plain"])
-    reference = staging.reference_for(job, STAGES, log)
-    summary.verdicts["plain"] = verdicts.plain_verdicts(reference, STAGES)
-    for run in ("stock", "patched"):
-        progress(RUNS[run])
-        found = {}
-        for stage, found[stage] in verdicts.zero3_verdicts(job, reference, run == "patched", STAGES, log):
-            progress(f"  {stage}: {found[stage].status}")
-        summary.verdicts[run] = {stage: found[stage] for stage in STAGES}
+    summary.verdicts, notes = staging.three_ways(job, log, progress)
+    summary.notes += notes
     return summary
 
 

@@ -58,6 +58,8 @@ def totals(rows: Sequence[Row]) -> str:
     for run in ("stock", "patched"):
         if played := [row[run] for row in shrunk if run in row]:
             text += f" {run.capitalize()} ZeRO-3 matches on {sum(not first_fault(s) for s in played)} of {len(played)}."
+    if loose := sum(any(note.startswith("rounding") for note in row["notes"]) for row in shrunk):
+        text += f" For {loose} of them rounding forced a wider tolerance."
     return text
 
 

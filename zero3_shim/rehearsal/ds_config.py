@@ -26,7 +26,7 @@ _NEEDS_CUDA = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", 
 
 @dataclass(frozen=True)
 class Settings:
-    """A config that the rehearsal can run, but for its thresholds, and what it had to change."""
+    """A config that the rehearsal can run, but for its thresholds and precision, and what it had to change."""
 
     values: dict[str, Any]
     precision: str
@@ -72,8 +72,6 @@ def adapt(values: dict[str, Any], precision: str | None, ranks: int) -> Settings
         if (size := as_number(zero.get(key)) or 0) > 1 and ranks % size:
             zero[key] = ranks
     kept |= {
-        "bf16": {"enabled": precision == "bf16"},
-        "fp16": {"enabled": precision == "fp16", "loss_scale": 1},  # a dynamic scale would skip the first steps
         "gradient_clipping": clipping,
         ACCUMULATION: accumulation,
         "train_micro_batch_size_per_gpu": AUTO,
@@ -86,7 +84,10 @@ def adapt(values: dict[str, Any], precision: str | None, ranks: int) -> Settings
 
 def scaled(settings: Settings, parameters: int, smallest_matrix: int, keep_auto: bool) -> dict[str, Any]:
     """Thresholds meant for billions of weights would keep a small model whole and in one bucket."""
-    values = copy.deepcopy(settings.values)
+    values = copy.deepcopy(settings.values) | {
+        "bf16": {"enabled": settings.precision == "bf16"},
+        "fp16": {"enabled": settings.precision == "fp16", "loss_scale": 1},  # a dynamic scale skips the first steps
+    }
     limits = {
         "stage3_param_persistence_threshold": min(smallest_matrix - 1, 1024),
         "reduce_bucket_size": parameters // 8,

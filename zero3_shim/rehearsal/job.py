@@ -41,6 +41,11 @@ class Job:
         return _DTYPES[self.settings.precision]
 
     @property
+    def tolerance(self) -> float:
+        """How far a weight may be off, as a share of how far training moved it."""
+        return 1e-3 if self.dtype == torch.float else 0.3
+
+    @property
     def micro_batches(self) -> int:
         return STEPS * self.settings.accumulation
 

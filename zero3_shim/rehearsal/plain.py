@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from zero3_shim.rehearsal.job import MOMENTUM, Job, loaded_state, measured_from_zero
-from zero3_shim.rehearsal.parity import Outcome, train_plain
+from zero3_shim.rehearsal.parity import Batch, Outcome, differences, train_plain
 from zero3_shim.rehearsal.subject import first_line
 
 
@@ -19,9 +19,17 @@ class Reference:
     """What each stage gave, or why it failed. A stage in neither does not apply to the model."""
 
     learning_rate: float
+    tolerance: float
     smallest_matrix: int
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+
+
+def caveats(job: Job, reference: Reference) -> list[str]:
+    if reference.tolerance == job.tolerance:
+        return []
+    share = f"{reference.tolerance:.1%}" if reference.tolerance < 1 else "the whole"
+    return [f"rounding sways this small model so much that errors under {share} of a weight's update do not show"]
 
 
 class _MasterSGD(torch.optim.SGD):
@@ -47,18 +55,13 @@ def run_plain(job: Job, stages: Sequence[str]) -> Reference:
     loaded = loaded_state(model)
     model = job.prepare(model)
     smallest = min((param.numel() for param in model.parameters() if param.ndim > 1 and param.numel()), default=1)
-    reference = Reference(_learning_rate(job, model), smallest, {"load": loaded})
+    reference = Reference(*_rate_and_tolerance(job), smallest, {"load": loaded})
     optimizer = _MasterSGD(model, reference.learning_rate)
 
-    def train(model: nn.Module, optimizer: _MasterSGD, indices: range) -> Outcome:
-        batches = [[{"index": index, "rank": rank} for rank in range(job.ranks)] for index in indices]
-        loss = lambda model, batch: job.loss(model, batch["index"], batch["rank"], "cpu")  # noqa: E731
-        return train_plain(model, batches, optimizer, job.settings.accumulation, job.settings.clipping, loss)
-
     last_step = range(job.micro_batches - job.settings.accumulation, job.micro_batches)
-    start = train(model, optimizer, range(last_step.start))
+    start = _train(job, model, optimizer, range(last_step.start))
     checkpoint = copy.deepcopy((model.state_dict(), optimizer.state_dict(), optimizer.param_groups[0]["params"]))
-    end = train(model, optimizer, last_step)
+    end = _train(job, model, optimizer, last_step)
     trained = reference.outcomes["train"] = Outcome(start.losses + end.losses, end.weights, start.initial)
     if not all(weight.isfinite().all() for weight in trained.weights.values()):
         raise ValueError("training gives weights that are not finite")
@@ -82,13 +85,13 @@ def run_plain(job: Job, stages: Sequence[str]) -> Reference:
         return Outcome(weights=weights, initial={k: v for k, v in trained.initial.items() if k in weights})
 
     def resume() -> Outcome:
-        fresh = job.prepare(_cast(job, job.load()))
+        fresh = _fresh(job)
         fresh.load_state_dict(checkpoint[0])
         resumed = _MasterSGD(fresh, reference.learning_rate)
         resumed.load_state_dict(checkpoint[1])
         for (_, master), saved in zip(resumed.pairs, checkpoint[2], strict=True):
             master.copy_(saved)
-        return replace(train(fresh, resumed, last_step), initial=trained.initial)
+        return replace(_train(job, fresh, resumed, last_step), initial=trained.initial)
 
     later: dict[str, Callable[[], Outcome]] = {"evaluate": evaluate, "save": save, "resume": resume}
     if getattr(model, "can_generate", bool)():
@@ -108,18 +111,49 @@ def _cast(job: Job, model: nn.Module) -> nn.Module:
     return model
 
 
-def _learning_rate(job: Job, model: nn.Module) -> float:
-    """A step that stands clear of rounding, yet is too short to make training chaotic."""
+def _train(job: Job, model: nn.Module, optimizer: _MasterSGD, indices: range) -> Outcome:
+    def loss(model: nn.Module, batch: Batch) -> torch.Tensor:
+        return job.loss(model, batch["index"], batch["rank"], "cpu")
+
+    batches = [[{"index": index, "rank": rank} for rank in range(job.ranks)] for index in indices]
+    return train_plain(model, batches, optimizer, job.settings.accumulation, job.settings.clipping, loss)
+
+
+def _fresh(job: Job) -> nn.Module:
+    return job.prepare(_cast(job, job.load()))
+
+
+def _rate_and_tolerance(job: Job) -> tuple[float, float]:
+    """A sharp model blows rounding up into a difference, as two plain runs that start one rounding apart show.
+
+    A shorter step calms it. In 16 bits that would be rounded away, so there, and failing that, the tolerance widens.
+    """
+
+    def trained(rate: float, rounding: float) -> Outcome:
+        model = _fresh(job)
+        for param in (param for param in model.parameters() if param.requires_grad):
+            param.data = (param.data.float() * (1 + rounding * torch.randn(param.shape))).to(param.dtype)
+        return _train(job, model, _MasterSGD(model, rate), range(job.micro_batches))
+
+    longest, tolerance = _rate_clear_of_rounding(job), job.tolerance
+    for rate in (longest, longest / 4, longest / 16) if job.dtype == torch.float else (longest,):
+        twins = trained(rate, 0), trained(rate, max(torch.finfo(job.dtype).eps / 8, 2e-7))
+        if not differences(*twins, tolerance / 3):
+            return rate, tolerance
+    while differences(*twins, tolerance / 3) and tolerance < 10:
+        tolerance *= 2
+    return rate, tolerance
+
+
+def _rate_clear_of_rounding(job: Job) -> float:
+    """One step moves the weights by a small, fixed share of their size."""
+    model = _fresh(job)
     params = [param for param in model.parameters() if param.requires_grad]
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    sum(job.loss(model, 0, rank, "cpu") / job.ranks for rank in range(job.ranks)).backward()  # type: ignore[union-attr]
+    for rank in range(job.ranks):
+        (job.loss(model, 0, rank, "cpu") / job.ranks).backward()
     gradient = _norm([param.grad for param in params if param.grad is not None])
-    model.zero_grad()
-    for name, buffer in model.named_buffers():  # running statistics
-        buffer.data = buffers.get(name, buffer.data)
-    step = _norm([param for param in params if param.ndim > 1] or params) * (
-        0.002 if job.dtype == torch.float else 0.01
-    )
+    share = 0.002 if job.dtype == torch.float else 0.01
+    step = share * _norm([param for param in params if param.ndim > 1] or params)
     return step / max(min(gradient, job.settings.clipping or gradient), 1e-6)
 
 

@@ -66,6 +66,8 @@ def _candidates(subject: Subject, errors: list[Exception]) -> Iterator[sizes.Nod
             sizes.smaller_media(values)
         if "classification" in subject.task and values.get("pad_token_id") is None:
             values["pad_token_id"] = 0
+        if values.get("is_encoder_decoder") and values.get("decoder_start_token_id") is None:
+            values["decoder_start_token_id"] = 0  # it may be in the generation config, which is not read
         if values in seen and keep != "depth":
             continue
         seen.append(copy.deepcopy(values))

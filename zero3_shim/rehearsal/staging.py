@@ -1,20 +1,23 @@
-"""Sets a rehearsal up: the small model, its job, and the plain run. Each step runs in a process of its own."""
+"""The steps of a rehearsal: the small model, its job, and the three runs. Each is forked from this process."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from zero3_shim.rehearsal.ds_config import Settings
 from zero3_shim.rehearsal.factory import OwnModel
-from zero3_shim.rehearsal.job import Job
-from zero3_shim.rehearsal.plain import Reference, run_plain
+from zero3_shim.rehearsal.job import STAGES, Job
+from zero3_shim.rehearsal.plain import Reference, caveats, run_plain
 from zero3_shim.rehearsal.ranks import RanksFailed, run_alone
 from zero3_shim.rehearsal.shrink import Miniature, shrink
 from zero3_shim.rehearsal.subject import CannotRehearse, Subject, first_line
-from zero3_shim.rehearsal.verdicts import TIMEOUT, logged
+from zero3_shim.rehearsal.summary import RUNS
+from zero3_shim.rehearsal.verdicts import TIMEOUT, Verdict, logged, plain_verdicts, zero3_verdicts
 
 T = TypeVar("T")
+Verdicts = dict[str, Verdict]
 
 
 def miniature_of(subject: Subject, folder: Path, log: Path | None) -> Miniature:
@@ -36,6 +39,31 @@ def own_job(
 
 def reference_for(job: Job, stages: Sequence[str], log: Path | None) -> Reference:
     return _apart(lambda: run_plain(job, stages), "the job fails in plain PyTorch too", log)
+
+
+def three_ways(job: Job, log: Path | None, progress: Callable[[str], None]) -> tuple[dict[str, Verdicts], list[str]]:
+    """The verdicts of each run, and notes on how far they can be trusted."""
+    progress(RUNS["plain"])
+    reference = reference_for(job, STAGES, log)
+    verdicts = {"plain": plain_verdicts(reference, STAGES)}
+    for run in ("stock", "patched"):
+        progress(RUNS[run])
+        found = {}
+        for stage, verdict in zero3_verdicts(job, reference, run == "patched", STAGES, log):
+            progress(f"  {stage}: {verdict.status}")
+            found[stage] = verdict
+        verdicts[run] = {stage: found[stage] for stage in STAGES}
+    if job.settings.precision == "fp32" or not caveats(job, reference):
+        return verdicts, caveats(job, reference)
+
+    progress("training again in fp32")
+    exact = replace(job, settings=replace(job.settings, precision="fp32"))
+    reference = reference_for(exact, ["train"], log)
+    for run in (run for run in ("stock", "patched") if verdicts[run]["train"].passed):
+        verdict = dict(zero3_verdicts(exact, reference, run == "patched", ["train"], log))["train"]
+        verdicts[run]["train"] = verdict if verdict.passed else replace(verdict, message=f"in fp32, {verdict.message}")
+    note = f"{job.settings.precision} rounding would hide errors in this small model, so it was also trained in fp32"
+    return verdicts, [note, *caveats(exact, reference)]
 
 
 def _apart(work: Callable[[], T], otherwise: str, log: Path | None) -> T:

@@ -85,4 +85,5 @@ def from_config(config: Any, task: str | None, code_from: str | None = None) -> 
 def first_line(error: object) -> str:
     """Enough of a message for a table: its first line, and the next if that only leads up to it."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    lines[0] = f"KeyError: {lines[0]}" if isinstance(error, KeyError) else lines[0]
     return " ".join(lines[: 2 if lines[0].endswith(":") else 1])[:400]

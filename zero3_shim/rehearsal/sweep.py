@@ -32,7 +32,7 @@ def architectures(task: str | None = None) -> list[str]:
 
 def rehearse(name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     """One row of the table. The small model, the plain run and finished columns are taken from `folder`."""
-    from zero3_shim.rehearsal import staging, verdicts
+    from zero3_shim.rehearsal import plain, staging, verdicts
 
     folder.mkdir(parents=True, exist_ok=True)
     row_file, plain_file, log = folder / "row.json", folder / "plain.pickle", folder / "log.txt"
@@ -53,7 +53,8 @@ def rehearse(name: str, folder: Path, options: argparse.Namespace) -> dict[str, 
     except CannotRehearse as error:
         row["reason"] = str(error)
     else:
-        row |= {"task": subject.task, "notes": miniature.notes, "fails_plainly": reference.errors}
+        notes = miniature.notes + plain.caveats(job, reference)
+        row |= {"task": subject.task, "notes": notes, "fails_plainly": reference.errors}
         for run in runs:
             found = verdicts.zero3_verdicts(job, reference, run == "patched", options.stages, log, _TIMEOUT)
             row[run] = {stage: asdict(verdict) for stage, verdict in found}

@@ -135,7 +135,8 @@ def _judge_saved(run: Run, expected: Outcome, log: Path | None) -> Verdict:
 
 
 def _compare(run: Run, expected: Outcome, actual: Outcome) -> Verdict:
-    found = differences(expected, actual, 1e-3 if run.job.settings.precision == "fp32" else 0.3)
+    untrained = expected is run.reference.outcomes["load"]
+    found = differences(expected, actual, run.job.tolerance if untrained else run.reference.tolerance)
     if not found:
         return Verdict("ok")
     names = [name for line in found if (name := line.partition(" ")[0]) in expected.weights]

@@ -1,6 +1,7 @@
 """Keeps a model's parameters partitioned while code that knows nothing of ZeRO-3 builds and loads it."""
 
 import contextlib
+import ctypes
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ _NEEDS_NO_VALUES = frozenset({
     "element_size", "device", "is_meta", "is_cuda", "layout", "requires_grad", "requires_grad_", "is_leaf", "grad",
     "grad_fn", "__hash__", "empty_like", "zeros_like", "ones_like",
 })  # fmt: skip
+_TRIM_BYTES = 32 << 20
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
@@ -62,6 +64,7 @@ class Shards(TorchFunctionMode):
         self._gathered: dict[int, torch.Tensor | None] = {}  # with a copy of the value, if it was a loaded one
         self._samples = hashlib.sha256()
         self._paused = False
+        self._bytes_since_trim = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._paused and _name_of(func) not in _NEEDS_NO_VALUES:
@@ -173,6 +176,11 @@ class Shards(TorchFunctionMode):
         param.data = torch.zeros((), dtype=dtype).expand(value.shape)
         self._params[id(param)] = param
         self._gathered.pop(id(param), None)
+        self._bytes_since_trim += value.numel() * value.element_size()
+        if self._bytes_since_trim > _TRIM_BYTES:
+            # glibc keeps freed weights resident between small allocations, and they can add up to the whole model.
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            self._bytes_since_trim = 0
 
 
 def _use_memory_efficient_linear(init: Any) -> None:
