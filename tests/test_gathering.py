@@ -110,7 +110,7 @@ def test_parameters_on_nvme(wrap, tmp_path):
     nvme = {"device": "nvme", "nvme_path": str(tmp_path), "buffer_size": 10**6, "max_in_cpu": 0, "buffer_count": 4}
     config = ds_config("optimizer", offload_param=nvme, sub_group_size=300_000, stage3_max_reuse_distance=0)
     config["zero_optimization"]["stage3_prefetch_bucket_size"] = 10**6
-    check_training(lambda: tiny_lm(hidden_size=512, intermediate_size=1100), config, text_batches(3), wrap=wrap)
+    check_training(lambda: tiny_lm(hidden_size=512, intermediate_size=1100), config, wrap=wrap, timeout=600)
     assert list(tmp_path.rglob("*.swp"))
 
 

@@ -45,6 +45,7 @@ class Weight:
         self.gradient_hook: Any = None
         if param.ds_status == WHOLE:
             partitions.release(param)
+        partitions.forget_second_shard(param)
         param.data = self.empty
         setattr(param, _FIELD, self)
         by_id[self.id] = self

@@ -76,8 +76,16 @@ def release(param: Any, updated: bool = False) -> None:
     if updated and is_on_nvme(param):
         param.ds_status = PARTITIONED
         _partitioner(param)._ensure_availability_of_partitioned_params([param])
+    if updated:
+        forget_second_shard(param)
     param.ds_status = WHOLE
     _stock_partition(_partitioner(param), [param], has_been_updated=updated)
+
+
+def forget_second_shard(param: Any) -> None:
+    """Older releases leave hpZ's copy as it was when a weight is written, even by loading a checkpoint."""
+    if getattr(param, "ds_secondary_tensor", None) is not None:
+        param.ds_secondary_tensor = None
 
 
 def read_ahead(params: Sequence[Any]) -> list[Any]:
