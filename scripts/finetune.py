@@ -22,8 +22,10 @@ def main() -> None:
     options = parser.parse_args()
 
     on_cpu = not torch.cuda.is_available()
-    if on_cpu:  # DeepSpeed would spend minutes compiling a shared-memory op that training never calls
+    if on_cpu:
+        # DeepSpeed would spend minutes compiling a shared-memory op that training never calls.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+        deepspeed.init_distributed()  # on GPUs, TrainingArguments does this
     # The arguments come first, so that the model is partitioned as it loads.
     arguments = TrainingArguments(
         options.output,

@@ -30,7 +30,7 @@ class Forgetful(nn.Linear):
 
 
 def build():
-    return nn.ModuleList([tiny_lm(rope_theta=12345.0), Rotary(base=777), Forgetful(16, 500000)])
+    return nn.ModuleList([tiny_lm(rope_theta=12345.0), Rotary(base=777777), Forgetful(16, 20000)])
 
 
 def state_of(model):

@@ -184,6 +184,16 @@ def test_each_speed_fix_saves_collectives(fix, wrap):
     assert with_fix <= 6 and with_fix < without
 
 
+@needs(deepspeed=">=0.20")
+def test_a_streamed_model_is_gathered_once_in_each_direction():
+    config = ds_config(**SIZES["one module at a time"])
+    patched, stock = (
+        run_ranks(lambda skip=skip: collectives_per_step(config, lambda model: model, skip))[0][0]
+        for skip in ([], ["gathering"])
+    )
+    assert patched <= stock
+
+
 def test_the_users_numbers_stand():
     config = ds_config(reduce_bucket_size=32 * 32)  # what "auto" would have been
     assert run_ranks(lambda: collectives_per_step(config, lambda model: model, []))[0][1] == 32 * 32

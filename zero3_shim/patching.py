@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import gc
 import logging
 import os
 import weakref
@@ -64,6 +65,19 @@ def report(model: nn.Module) -> Report:
     return Report(list({entry: None for record in records for entry in record.entries}))
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Hooks for thousands of modules would set off full collections, which take longer than the patching."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def _apply(fixes: dict[str, Plan], model: nn.Module, context: Any, record: _Record) -> None:
     for name, plan in fixes.items():
         for change in list(plan(model, context)):

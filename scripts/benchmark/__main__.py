@@ -16,13 +16,14 @@ from typing import Any
 from workloads import WORKLOADS
 
 VARIANTS = ["unsharded", "fsdp2", "stock", "tuned", "patched"]
+ONLY = {"load": ["stock", "patched"], "save": ["stock", "patched"], "patch": ["patched"]}
 Results = dict[str, dict[str, dict[str, Any]]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/benchmark", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
-    parser.add_argument("--variants", nargs="+", default=VARIANTS, choices=[*VARIANTS, "unguarded"])
+    parser.add_argument("--variants", nargs="+", default=VARIANTS, help="patched-FIX is patched, with FIX skipped")
     parser.add_argument("--rounds", type=int, default=2, help="times that each variant takes its turn")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument(
@@ -33,6 +34,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
+    if unknown := {variant for variant in options.variants if variant.split("-")[0] not in VARIANTS}:
+        parser.error(f"no such variant: {', '.join(unknown)}")
     if options.link and "BENCHMARK_LINK" not in os.environ:
         shape = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 256kb latency 50ms && exec "$@"'
         command = ["unshare", "--net", "sh", "-c", shape, options.link, sys.executable, *sys.argv]
@@ -71,10 +74,11 @@ def import_libraries(simulated: bool) -> str:
 
 
 def measure(options: argparse.Namespace) -> Results:
-    results: Results = {}
+    results: ONLY = {"load": ["stock", "patched"], "save": ["stock", "patched"], "patch": ["patched"]}
+Results = {}
     for name in options.workloads or WORKLOADS:
         job = WORKLOADS[name].job
-        variants = [v for v in options.variants if job not in ("load", "save") or v in ("stock", "patched")]
+        variants = [variant for variant in options.variants if variant in ONLY.get(job, options.variants)]
         if options.simulated:
             variants = [variant for variant in variants if variant in ("stock", "tuned", "patched")]
         for turn in range(1 if options.simulated else options.rounds):
@@ -95,8 +99,8 @@ def run_once(name: str, variant: str, options: argparse.Namespace, counts: bool)
     workload = WORKLOADS[name]
 
     def job() -> Meter:
-        # Stock DeepSpeed prefetches from its third step on.
-        warm_up = {"train": 2, "generate": 0}.get(workload.job, 1)
+        # Stock DeepSpeed prefetches from its third step on, and the guard goes quiet from its fourth.
+        warm_up = {"train": 3, "generate": 0, "patch": 0}.get(workload.job, 1)
         meter = Meter(warm_up, 1 if options.simulated else workload.steps, counts)
         run(workload, variant, meter)
         return meter
@@ -124,7 +128,7 @@ def print_tables(results: Results, variants: list[str]) -> None:
         print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
         for name, by_variant in results.items():
             row = [name, *(cell(by_variant[variant]) if variant in by_variant else "" for variant in variants)]
-            if compares:
+            if compares and "stock" in by_variant:
                 stock, patched = (statistics.median(by_variant[v]["seconds"]) for v in ("stock", "patched"))
                 row.append(f"{stock / patched:.2f}")
             print(f"| {' | '.join(row)} |")

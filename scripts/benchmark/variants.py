@@ -102,14 +102,16 @@ def _under_zero3(workload: Workload, variant: str, meter: Meter, folder: str) ->
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
-    patched = variant in ("patched", "unguarded")
+    patched = variant not in ("stock", "tuned")
     if workload.job == "load":
         loader = transformers.AutoModelForCausalLM
         load = (lambda name: zero3_shim.from_pretrained(loader, name)) if patched else loader.from_pretrained
         return _repeat(lambda: load(workload.pretrained), meter)
     model = _build(workload, torch.bfloat16)
+    if workload.job == "patch":
+        return _repeat(lambda: zero3_shim.patch(model), meter)
     if patched:
-        zero3_shim.patch(model, skip=["rank_guard"] * (variant == "unguarded"))
+        zero3_shim.patch(model, skip=variant.split("-")[1:])
 
     class Steps(transformers.TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ class Workload:
     hidden: int = 64
     layers: int = 30
     tokens: int = 32
-    job: str = "train"  # or evaluate, generate, load, save
+    job: str = "train"  # or evaluate, generate, load, save, patch
     lora: bool = False
     accumulation: int = 1
     checkpointing: bool = False
@@ -37,11 +37,14 @@ class Workload:
 
 
 def _scale_model(layers: int, heads: int, shrink: int) -> Workload:
-    """Llama 3 with each width divided by `shrink`, and each size in the config by its square."""
+    """Llama 3 with each width divided by `shrink`, and each size in the config by its square.
+
+    Offload leaves on the device only what the shim could change: whole weights, gradients and activations.
+    """
     sizes = {"stage3_max_live_parameters": 10**9, "stage3_max_reuse_distance": 10**9}
     sizes |= {"stage3_prefetch_bucket_size": 2**24, "reduce_bucket_size": 2**24}  # what the shim uses at full size
     shape = {"intermediate_size": 896, "vocab_size": 128256 // shrink, "num_attention_heads": heads}
-    zero = {key: size // shrink**2 for key, size in sizes.items()}
+    zero = _OFFLOAD | {key: size // shrink**2 for key, size in sizes.items()}
     return Workload(256, layers, 128, checkpointing=True, zero=zero, shape=shape | {"num_key_value_heads": 1}, steps=2)
 
 
@@ -68,5 +71,6 @@ WORKLOADS = {
     "generate": Workload(tokens=64, job="generate", steps=1),
     "generate-medium": Workload(512, 8, 64, job="generate", steps=1),
     "load": Workload(pretrained=SMOL, job="load", steps=2),
+    "patch": Workload(32, 770, job="patch", steps=1),  # 10,000 modules
     "save": Workload(pretrained=SMOL, job="save", steps=2),
 }

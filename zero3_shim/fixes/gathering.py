@@ -29,7 +29,7 @@ def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
     elif any(runtime.engine is engine for runtime in runtimes):
         return
     reason = None if engine is None else engines.own_gathering_reason(engine)
-    if reason or not all(map(partitions.spans_all_ranks, params)):
+    if reason or not partitions.span_all_ranks(params):
         action = f"left to DeepSpeed, as are the fixes that build on it: {reason or 'model parallelism'} is in use"
         yield Change("", action, lambda: None)
     else:

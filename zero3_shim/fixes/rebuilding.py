@@ -25,8 +25,9 @@ class Rebuilder:
     def unrounded(self, path: str, buffer: Tensor, half: torch.dtype) -> Tensor | None:
         """The fp32 value that `buffer` was rounded from, or None if it is exact or its origin is unknown."""
         present = buffer.as_subclass(Tensor).float().cpu()
-        if torch.equal(present, present.round()) and present.abs().max().item() < 256 if present.numel() else True:
-            return None  # masks and small counts survive rounding
+        # Masks and small counts survive rounding. Frequencies that look like them have overflowed in fp16.
+        if "freq" not in path and torch.equal(present, present.round().clamp(-255, 255)):
+            return None
         for build in self._recipes(path, present):
             exact = build(None)
             if exact is None or exact.shape != present.shape or exact.dtype != torch.float:

@@ -13,6 +13,7 @@ class Cache:
     def __init__(self, limits: Limits, optimizer: Stage3Optimizer | None, quantized: bool) -> None:
         self.limits, self.optimizer, self.quantized = limits, optimizer, quantized
         self.runtime: Any = None
+        self.device = partitions.compute_device()
         self.weights: list[Weight] = []
         self.total = 0
         self.size = 0  # elements cached, persistent weights aside
@@ -31,6 +32,10 @@ class Cache:
     @property
     def budget(self) -> int:
         return self.total if self.roomy_now else self.limits.kept
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.total <= self.limits.kept
 
     def restart(self) -> None:
         self._needed.clear()

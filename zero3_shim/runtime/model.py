@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -43,7 +43,8 @@ class Runtime:
         """Keep whole, between passes, as much as stock DeepSpeed holds at its peak."""
         self.cache.limits = Limits.read(self.config, self._element_size, keeps=self.cache.optimizer is not None)
         self.cache.may_borrow = True
-        self._hook()
+        if self.cache.keeps_all:
+            self._hook()
 
     def stop_training(self) -> None:
         self._accumulators.clear()  # the garbage collector cannot see through them to the parameters
@@ -94,30 +95,28 @@ class Runtime:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _calls(
-        self, module: nn.Module, is_item: bool, seen: set[nn.Module]
-    ) -> Iterator[tuple[nn.Module, list[Weight]]]:
+    def _calls(self, module: nn.Module, is_item: bool, seen: set[nn.Module]) -> list[tuple[nn.Module, list[Weight]]]:
         """Each module to hook, with its weights.
 
         If the whole model stays cached, one pair of hooks does for a layer. Otherwise a weight could be dropped
         before a loss that left the layer by a side door, such as an attribute, is done with it.
         """
-        weights = _weights_of(module, recurse=True)
-        if module in seen or not weights:
-            return
+        if module in seen:
+            return []
         seen.add(module)
         called = type(module).forward is not nn.Module.forward
-        stays = self.cache.total <= self.cache.limits.kept
-        if called and is_item and stays and sum(weight.size for weight in weights) <= self.cache.limits.group:
-            yield module, weights
-            return
-        if called:
-            yield module, _weights_of(module, recurse=False)
-        for child in module.children():
-            yield from self._calls(child, isinstance(module, _CONTAINERS), seen)
+        if called and is_item and self.cache.keeps_all:
+            weights = list(dict.fromkeys(weight for inner in module.modules() for weight in _own_weights(inner)))
+            if sum(weight.size for weight in weights) <= self.cache.limits.group:
+                return [(module, weights)] if weights else []
+        are_items = isinstance(module, _CONTAINERS)
+        inner_calls = [call for child in module.children() for call in self._calls(child, are_items, seen)]
+        own = _own_weights(module)
+        return [(module, own), *inner_calls] if called and (own or inner_calls or module is self.model) else inner_calls
 
     def refresh(self) -> None:
-        """`resize_token_embeddings` and the like make partitioned weights after `patch`."""
+        """Before a pass. `zero.Init` may have run again, as it does in `resize_token_embeddings`."""
+        partitions.route_linear(_costs_nothing_to_hold)
         if self._seen != partitions.partitioned_so_far():
             self._seen = partitions.partitioned_so_far()
             if any(partitions.is_partitioned(p) and weight_of(p) is None for p in self.model.parameters()):
@@ -130,11 +129,12 @@ def runtime_of(model: nn.Module) -> Runtime | None:
 
 
 def runtimes_within(model: nn.Module) -> list[Runtime]:
-    return list(dict.fromkeys(weight.cache.runtime for weight in _weights_of(model, recurse=True)))
+    modules = model.modules() if traffic.caches else ()
+    return list(dict.fromkeys(weight.cache.runtime for module in modules for weight in _own_weights(module)))
 
 
-def _weights_of(module: nn.Module, recurse: bool) -> list[Weight]:
-    return list(filter(None, map(weight_of, module.parameters(recurse))))
+def _own_weights(module: nn.Module) -> list[Weight]:
+    return list(filter(None, map(weight_of, module._parameters.values())))
 
 
 class Hook:
@@ -156,6 +156,11 @@ class _After(Hook):
     @torch.compiler.disable
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         calls.leave(output)
+
+
+def _costs_nothing_to_hold(param: Any) -> bool:
+    weight = weight_of(param)
+    return weight is not None and (weight.cache.keeps_all or weight.persistent or not torch.is_grad_enabled())
 
 
 def _on_access(param: Any) -> None:

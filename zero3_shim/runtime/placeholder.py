@@ -56,8 +56,7 @@ class Placeholder(nn.Parameter):
         needs_value = name in _VALUE_PROPERTIES or name in _ABOUT_SHAPE if access else name not in _NEEDS_NO_VALUE
         caller = sys._getframe(1).f_globals.get("__name__", "") if needs_value else ""
         converting = caller == MODULE_INTERNALS and (name in _CONVERSIONS or access == "__set__")
-        aware = caller.startswith("deepspeed.") and caller != partitions.COMPUTING_MODULE
-        if not needs_value or aware or _stock_behaviour or converting:
+        if not needs_value or _stock_behaviour or converting or partitions.knows_placeholders(caller):
             with without_subclasses():
                 return _convert(func, args, kwargs) if converting and not access else func(*args, **kwargs)
         if access == "__set__":

@@ -1,6 +1,7 @@
 """A partitioned parameter's whole value on this rank: fetching it, holding it and dropping it."""
 
 import contextlib
+import functools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -24,6 +25,12 @@ def weight_of(param: Any) -> "Weight | None":
     return getattr(param, _FIELD, None)
 
 
+@functools.cache
+@torch.inference_mode(False)
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 class Group:
     def __init__(self, cache: "Cache", index: int) -> None:
         self.cache, self.index = cache, index
@@ -36,7 +43,7 @@ class Weight:
         self.param, self.group, self.cache = param, group, group.cache
         self.id, self.size, self.persistent = param.ds_id, param.ds_numel, bool(param.ds_persist)
         self.plain, self.placeholder = type(param), placeholder
-        self.empty = torch.empty(0, dtype=param.dtype, device=partitions.compute_device())
+        self.empty = _nothing(param.dtype, group.cache.device)
         self.whole: Tensor | None = None
         self.flight: Flight | None = None
         self.users = 0

@@ -6,15 +6,30 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero import partition_parameters
+from deepspeed.runtime.zero import linear, partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
 WHOLE, PARTITIONED, IN_FLIGHT = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE, ZeroParamStatus.INFLIGHT
-# Its linear function computes with a weight; the rest of DeepSpeed knows a placeholder when it sees one.
-COMPUTING_MODULE = "deepspeed.runtime.zero.linear"
 
 _stock_gather, _stock_partition = Init._all_gather, Init._partition
+
+
+def knows_placeholders(module: str) -> bool:
+    """Whether code in `module` handles a partitioned parameter as it is, and must not set off a gather."""
+    if module == "torch.autograd.graph":  # DeepSpeed has it take a view of every weight, to find its graph node
+        return True
+    return module.startswith("deepspeed.") and module != linear.__name__
+
+
+def route_linear(takes_native: Callable[[Any], bool]) -> None:
+    """`zero.Init` swaps `F.linear` for a slower one in Python, whose graph does not keep a gathered weight alive."""
+    if (frugal := nn.functional.linear) is linear.zero3_linear_wrap:
+
+        def routed(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+            return (torch._C._nn.linear if takes_native(weight) else frugal)(input, weight, bias)
+
+        nn.functional.linear = routed
 
 
 def is_partitioned(param: torch.Tensor) -> bool:
@@ -37,8 +52,9 @@ def inside_zero_init() -> bool:
     return bool(partition_parameters.zero_init_context)
 
 
-def spans_all_ranks(param: Any) -> bool:
-    return torch.distributed.get_world_size(param.ds_process_group) == torch.distributed.get_world_size()
+def span_all_ranks(params: Sequence[Any]) -> bool:
+    size = torch.distributed.get_world_size
+    return all(size(group) == size() for group in {param.ds_process_group for param in params})
 
 
 def is_on_nvme(param: Any) -> bool:
