@@ -164,6 +164,13 @@ def test_a_load_that_needs_from_pretrained_says_so(rehearse):
     assert code == 1
 
 
+@pytest.mark.slow
+def test_patch_stops_a_stock_load_that_is_silently_wrong(rehearse):
+    _, result, _ = rehearse("deepseek_v4", "--stock-load", "--format", "json")
+    assert result["runs"]["stock"]["load"]["status"] == "differs"
+    assert "ZeRO-3 loader skipped" in result["runs"]["patched"]["load"]["message"]
+
+
 def test_a_factorys_model_with_accumulation(rehearse, factory, tmp_path):
     (config := tmp_path / "ds.json").write_text(
         json.dumps(json.loads(CONFIG.read_text()) | {"gradient_accumulation_steps": 8, "wandb": {"enabled": True}})

@@ -7,7 +7,17 @@ import pytest
 from zero3_shim.rehearsal import sweep
 
 # Loads that fail on stock ZeRO-3, experts, state spaces, an encoder, an encoder-decoder, images and sound.
-SAMPLE = ["rwkv", "param2moe", "qwen3_moe", "mamba2", "deberta-v2", "switch_transformers", "idefics3", "audioflamingo3"]
+SAMPLE = [
+    "rwkv",
+    "param2moe",
+    "qwen3_moe",
+    "mamba2",
+    "deberta-v2",
+    "marian",
+    "switch_transformers",
+    "idefics3",
+    "audioflamingo3",
+]
 
 
 def rows_in(work):

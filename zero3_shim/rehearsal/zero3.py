@@ -87,6 +87,8 @@ def play(run: Run, stages: Sequence[str]) -> None:
         model = whereabouts.follow(job.load(from_pretrained if run.patched and not job.stock_load else None))
         if job.factory:
             _set_weights(model, run.reference.outcomes["load"].weights)
+        if run.patched and job.stock_load:
+            patch(model)  # which may repair the load
         outcome.weights = loaded_state(model).weights if "load" in stages else {}
     if list(stages) == ["load"]:
         return

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -99,7 +99,7 @@ def ordinary_loader(shards: Shards) -> Iterator[list[str]]:
             hooks += [
                 (core_model_loading, "set_param_for_module", load_tensor),
                 (PreTrainedModel, "get_init_context", _build_for_real),
-                (PreTrainedModel, "_move_missing_keys_from_meta_to_device", lambda *args, **kwargs: None),
+                (PreTrainedModel, "_move_missing_keys_from_meta_to_device", _keep_missing),
             ]
         for owner, name, hook in hooks:
             if hasattr(owner, name):
@@ -140,6 +140,13 @@ def _build_for_real(original: Any, *args: Any, **kwargs: Any) -> list[Any]:
     """On the meta device a constructor's buffers and tensor attributes lose their values."""
     contexts = [context for context in original(*args, **kwargs) if not isinstance(context, torch.device)]
     return [*contexts, weights_left_unset()]
+
+
+def _keep_missing(original: Any, model: nn.Module, missing: Iterable[str], *args: Any, **kwargs: Any) -> None:
+    """The original swaps them for empty ones. They keep their values, but like those they become trainable."""
+    params = dict(model.named_parameters(remove_duplicate=False))
+    for name in params.keys() & set(missing):
+        params[name].requires_grad_(params[name].is_floating_point())
 
 
 @contextlib.contextmanager
