@@ -127,7 +127,7 @@ def start_engine(model, config, optimizer=sgd):
     return deepspeed.initialize(model=model, optimizer=optimizer(model), config=config)[0]
 
 
-def training_arguments(config, folder=None, **overrides):
+def training_arguments(config, folder=None, kind=transformers.TrainingArguments, **overrides):
     arguments = {
         "deepspeed": config,
         "per_device_train_batch_size": 2,
@@ -144,7 +144,7 @@ def training_arguments(config, folder=None, **overrides):
         "remove_unused_columns": False,
         "dataloader_pin_memory": False,
     }
-    return transformers.TrainingArguments(str(folder or tempfile.mkdtemp()), **arguments | overrides)
+    return kind(str(folder or tempfile.mkdtemp()), **arguments | overrides)
 
 
 class BatchTrainer(transformers.Trainer):

@@ -74,8 +74,7 @@ def import_libraries(simulated: bool) -> str:
 
 
 def measure(options: argparse.Namespace) -> Results:
-    results: ONLY = {"load": ["stock", "patched"], "save": ["stock", "patched"], "patch": ["patched"]}
-Results = {}
+    results: Results = {}
     for name in options.workloads or WORKLOADS:
         job = WORKLOADS[name].job
         variants = [variant for variant in options.variants if variant in ONLY.get(job, options.variants)]

@@ -10,7 +10,9 @@ import inspect
 import os
 import re
 import shutil
+import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ _WEIGHT_FILE = re.compile(
     r"(?:pytorch_)?((?:adapter_)?model)(.*?)(?:-\d{5}-of-\d{5})?\.(?:safetensors|bin)(?:\.index(.*)\.json)?"
 )
 _saving = False
+_saved_by_trainer: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def plan_start(model: nn.Module, config: Any) -> Iterator[Change]:
@@ -39,14 +42,18 @@ def plan_start(model: nn.Module, config: Any) -> Iterator[Change]:
 
 
 def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
+    # Importing the Trainer takes seconds, and a script that uses it has done so before its engine starts.
+    if "transformers.trainer" in sys.modules and runtime_of(model) is not None and model not in _saved_by_trainer:
+        yield Change("", "trainer.save_model() writes whole weights", functools.partial(_take_from_trainer, model))
     for name, module in model.named_modules():
         if hasattr(type(module), "save_pretrained") and not isinstance(vars(module).get("save_pretrained"), Method):
             if runtime_of(module) is not None:
-                yield Change(name, "save_pretrained() writes whole weights", functools.partial(_install, module))
+                install = functools.partial(set_method, module, "save_pretrained", _save_pretrained)
+                yield Change(name, "save_pretrained() writes whole weights", install)
 
 
-def _install(module: nn.Module) -> None:
-    set_method(module, "save_pretrained", _save_pretrained)
+def _take_from_trainer(model: nn.Module) -> None:
+    _saved_by_trainer.add(model)
     _reroute_trainer()
 
 
@@ -135,7 +142,7 @@ def _reroute_trainer() -> None:
     def save_model(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """Its one-GPU branch does the right thing here; its DeepSpeed branch holds the whole model on the host."""
         runtime = runtime_of(trainer.model)
-        patched = isinstance(vars(trainer.model).get("save_pretrained"), Method)
+        patched = trainer.model in _saved_by_trainer
         if runtime is None or not patched or engines.gather_on_save_setting(runtime.config) is False:
             return stock(trainer, *args, **kwargs)
         enabled, trainer.is_deepspeed_enabled = trainer.is_deepspeed_enabled, False
