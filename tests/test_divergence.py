@@ -26,6 +26,7 @@ from harness import (
 from test_gathering import SIZES, checkpointed
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2Encoder
 
 import zero3_shim
 from zero3_shim.rehearsal.parity import train_engine, train_plain
@@ -139,6 +140,25 @@ def test_layerdrop():
         return model(**batch).loss
 
     check_training(build, ds_config(**SIZES["streamed"]), text_batches(4), loss_of=loss_of)
+
+
+def test_a_dropped_layer_is_not_run_to_keep_ranks_in_step():
+    def build():
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        config = transformers.Wav2Vec2Config(
+            **sizes, layerdrop=1.0, num_conv_pos_embeddings=2, num_conv_pos_embedding_groups=2
+        )
+        return Wav2Vec2Encoder(config)
+
+    def job():
+        model = zero3_shim.patch(seeded(build).train())
+        start_engine(model, ds_config())
+        announced, runs = transformers.integrations.HfDeepSpeedConfig(ds_config()), []
+        model.layers[0].register_forward_hook(lambda *_: runs.append(announced))
+        model(torch.ones(1, 4, 16, device=device()))
+        return len(runs), transformers.integrations.is_deepspeed_zero3_enabled()
+
+    assert run_ranks(job) == [(0, True)] * 2
 
 
 @pytest.mark.parametrize("engine", [True, False])

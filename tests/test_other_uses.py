@@ -128,7 +128,8 @@ def test_rank_zero_saves_as_the_program_ends(ending, tmp_path):
         rank = int(os.environ["RANK"])
         torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
         with deepspeed.zero.Init(dtype=torch.float):
-            model = zero3_shim.patch(torch.nn.Linear(5, 3))
+            model = torch.nn.Linear(5, 3)
+        zero3_shim.patch(model)
         torch.nn.init.ones_(model.weight)
         if rank == 0:
             torch.save(model.state_dict(), "{tmp_path}/state.pt")

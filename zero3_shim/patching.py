@@ -46,6 +46,7 @@ def patch(model: Model, skip: Iterable[str] = ()) -> Model:
     record = _records.setdefault(model, _Record(skipped))
     record.skip |= skipped
     engines.around_engine_start(_patch_again)
+    engines.remember_autos()
     if engine is None:
         _apply(FIXES, model, None, record)
     else:

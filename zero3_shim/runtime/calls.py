@@ -13,6 +13,7 @@ from zero3_shim.runtime import traffic
 from zero3_shim.runtime.cache import Cache
 from zero3_shim.runtime.lockstep import END_OF_FORWARD
 from zero3_shim.runtime.weights import Weight
+from zero3_shim.upstream import engines
 from zero3_shim.upstream.tensors import after_backward_pass, backward_pass
 
 _clock = itertools.count()
@@ -34,6 +35,7 @@ class _State:
         self.stack: list[Call] = []
         self.kind = ""  # of the forward pass that is running
         self.caches: dict[Cache, None] = {}  # that the pass has used
+        self.at_end = contextlib.ExitStack()
         self.in_backward: list[Call] = []
         self.recomputed: list[Call] = []
         self.backward_passes: set[int] = set()
@@ -76,6 +78,8 @@ def enter(weights: Sequence[Weight], cache: Cache | None = None, kind: str = "")
     state.stack.append(call)
     if cache is not None and not current_kind():
         state.kind = kind or ("forward" if torch.is_grad_enabled() else "evaluation")
+        if cache.guarded:
+            state.at_end.callback(engines.withhold_announcement())
         _join_pass(cache, state.kind)
     elif cache is not None and state.kind == "generate" and len(state.stack) == 2:
         cache.restart()  # the next token
@@ -131,6 +135,7 @@ def reset() -> None:
     """After an exception or Ctrl-C in the middle of a pass."""
     for call in [*state.stack, *state.in_backward, *state.recomputed]:
         hide(call.weights)
+    state.at_end.close()
     state.__init__()  # type: ignore[misc]
 
 
@@ -154,6 +159,7 @@ def _keeps_room(cache: Cache) -> bool:
 
 
 def _end_forward() -> None:
+    state.at_end.close()
     state.kind, caches = "", list(state.caches)
     lenders = [cache for cache in caches if not _keeps_room(cache)]
     finish_caches()

@@ -15,7 +15,7 @@ from zero3_shim.runtime.placeholder import Placeholder, placeholder_for
 from zero3_shim.runtime.watchdog import module_names
 from zero3_shim.runtime.weights import Group, Weight, weight_of
 from zero3_shim.upstream import partitions, stage3
-from zero3_shim.upstream.tensors import keep_full_shape_for_gradients, never_compiled
+from zero3_shim.upstream.tensors import keep_full_shape_for_gradients
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -145,7 +145,7 @@ class _Before(Hook):
     def __init__(self, runtime: Runtime, weights: list[Weight]) -> None:
         self._runtime, self._weights = runtime, weights
 
-    @never_compiled
+    @torch.compiler.disable
     def __call__(self, module: nn.Module, args: Any) -> None:
         if not calls.state.stack:
             self._runtime.refresh()
@@ -153,7 +153,7 @@ class _Before(Hook):
 
 
 class _After(Hook):
-    @never_compiled
+    @torch.compiler.disable
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         calls.leave(output)
 

@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from accelerate.utils import DeepSpeedPlugin
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
+from transformers.integrations import deepspeed as integration
 
 from zero3_shim.upstream.stage3 import is_gathering_hook
 
@@ -32,12 +34,11 @@ def around_engine_start(context: Callable[[nn.Module, Any, Any], AbstractContext
             construct(engine, *args, **kwargs)
 
     DeepSpeedEngine.__init__ = __init__
-    _remember_autos()
 
 
-def _remember_autos() -> None:
-    from accelerate.utils import DeepSpeedPlugin
-    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+@functools.cache
+def remember_autos() -> None:
+    """Lets `users_number` tell a number that a front end filled in from one that the user wrote."""
 
     def watch(owner: type, method: str, attribute: str) -> None:
         fill = getattr(owner, method)
@@ -52,7 +53,7 @@ def _remember_autos() -> None:
 
         setattr(owner, method, fill_and_remember)
 
-    watch(HfTrainerDeepSpeedConfig, "trainer_config_finalize", "config")
+    watch(integration.HfTrainerDeepSpeedConfig, "trainer_config_finalize", "config")
     watch(DeepSpeedPlugin, "deepspeed_config_process", "deepspeed_config")
 
 
@@ -76,9 +77,16 @@ def config_of(engine: Any) -> Any:
 
 def announced_config() -> dict[str, Any] | None:
     """The ZeRO-3 config that TrainingArguments or accelerate has told transformers about."""
-    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+    return integration.deepspeed_config() if integration.is_deepspeed_zero3_enabled() else None
 
-    return deepspeed_config() if is_deepspeed_zero3_enabled() else None
+
+def withhold_announcement() -> Callable[[], None]:
+    """Have transformers' models take their one-GPU paths until the result is called.
+
+    Told of ZeRO-3, they run the layers that LayerDrop dropped, to keep ranks in step; some then use the output.
+    """
+    reference, integration._hf_deepspeed_config_weak_ref = integration._hf_deepspeed_config_weak_ref, None
+    return functools.partial(setattr, integration, "_hf_deepspeed_config_weak_ref", reference)
 
 
 def users_number(config: Mapping[str, Any], key: str) -> int | None:

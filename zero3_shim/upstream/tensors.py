@@ -6,8 +6,6 @@ import torch
 MODULE_INTERNALS = "torch.nn.modules.module"
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
-# Unlike `torch.compiler.disable`, it does not import the compiler at once, which fails inside `zero.Init`.
-never_compiled = torch._disable_dynamo
 
 
 def backward_pass() -> int | None:
