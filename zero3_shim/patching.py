@@ -110,7 +110,7 @@ def _patch_copy(original: nn.Module, duplicate: nn.Module) -> None:
     _apply(FIXES, duplicate, None, record)
 
 
-copying.on_copy = _patch_copy
+copying.after_copy.append(_patch_copy)
 
 
 def _records_within(model: nn.Module) -> list[_Record]:

@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 
 from zero3_shim.fixes.change import Change
-from zero3_shim.runtime.model import Hook, Method, runtime_of
+from zero3_shim.runtime.attachments import Attachment, Method
+from zero3_shim.runtime.model import runtime_of
 from zero3_shim.upstream import stage3
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
@@ -21,8 +22,8 @@ _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs",
 _DEEPSPEEDS_FIELDS = {"_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "_z3_leaf"}
 _COPYING = "zero3_shim: a module is being copied"
 
-# Set by `patching`, which this package must not import: patches a copy as its original was patched.
-on_copy: Callable[[nn.Module, nn.Module], None]
+# Called with each original and its copy. `patching`, which this package must not import, patches the copy.
+after_copy: list[Callable[[nn.Module, nn.Module], None]] = []
 
 
 def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
@@ -37,7 +38,7 @@ def _install(modules: list[nn.Module]) -> None:
             vars(module)["__deepcopy__"] = _Own(_deepcopy, module)
 
 
-class _Own(functools.partial, Hook):  # type: ignore[type-arg]
+class _Own(functools.partial, Attachment):  # type: ignore[type-arg]
     pass
 
 
@@ -59,7 +60,7 @@ def _own_state(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_added(value: Any) -> bool:
-    return isinstance(value, Hook) or stage3.is_deepspeeds(value)
+    return isinstance(value, Attachment) or stage3.is_deepspeeds(value)
 
 
 def _deepcopy(module: nn.Module, memo: dict[Any, Any]) -> nn.Module:
@@ -68,5 +69,6 @@ def _deepcopy(module: nn.Module, memo: dict[Any, Any]) -> nn.Module:
     duplicate.__setstate__(copy.deepcopy(_own_state(module), memo))
     if outermost:
         del memo[_COPYING]
-        on_copy(module, duplicate)
+        for callback in after_copy:
+            callback(module, duplicate)
     return duplicate

@@ -2,7 +2,7 @@
 
 Symptoms: a slow step; `'weight' must be 2-D` in a teacher; an empty `lm_head.weight` in a fused loss; a
 `state_dict()`, merge or initialiser that silently acts on empty tensors; LoRA crashing in a leaf or a checkpoint.
-Cause: stock ZeRO-3 gathers a weight only inside its owner's forward under an engine, one module at a time. All versions.
+Cause: ZeRO-3 gathers a weight only inside its owner's forward under an engine, one module at a time. All versions.
 """
 
 import functools

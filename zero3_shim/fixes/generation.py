@@ -13,15 +13,15 @@ from torch import nn
 
 from zero3_shim.fixes.change import Change
 from zero3_shim.runtime import calls
-from zero3_shim.runtime.model import Method, runtime_of, set_method
+from zero3_shim.runtime.attachments import has_stock_method, set_method
+from zero3_shim.runtime.model import runtime_of
 
 
 def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
     for name, module in model.named_modules():
-        if hasattr(type(module), "generate") and not isinstance(vars(module).get("generate"), Method):
-            if runtime_of(module) is not None:
-                action = "generate() may end at a different length on each rank"
-                yield Change(name, action, functools.partial(set_method, module, "generate", _generate))
+        if has_stock_method(module, "generate") and runtime_of(module) is not None:
+            action = "generate() may end at a different length on each rank"
+            yield Change(name, action, functools.partial(set_method, module, "generate", _generate))
 
 
 def _generate(module: nn.Module, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ _MAX_MODULES = 2000
 
 
 class Rebuilder:
-    """Constructor arguments are guessed from attributes, so a value counts only if rounding it gives the one at hand."""
+    """Constructor arguments are guessed from attributes, so a value counts only if it rounds to the one at hand."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -65,9 +65,9 @@ class Rebuilder:
         if key not in self._built:
             self._built[key] = None
             # Any failure only means that the guessed arguments were not the real ones.
-            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), init_empty_weights(False):
-                with mode or contextlib.nullcontext():
-                    self._built[key] = type(module)(**arguments)
+            rounding = mode or contextlib.nullcontext()
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), init_empty_weights(False), rounding:
+                self._built[key] = type(module)(**arguments)
         return self._built[key]
 
 

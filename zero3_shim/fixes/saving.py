@@ -22,9 +22,10 @@ from torch import nn
 
 from zero3_shim.fixes.change import Change
 from zero3_shim.runtime import traffic
+from zero3_shim.runtime.attachments import has_stock_method, set_method
 from zero3_shim.runtime.deferred import Deferred
 from zero3_shim.runtime.lockstep import END_OF_SAVE, SAVE
-from zero3_shim.runtime.model import Method, runtime_of, set_method
+from zero3_shim.runtime.model import runtime_of
 from zero3_shim.upstream import engines
 
 _STAGING = ".unfinished-save-"
@@ -46,10 +47,9 @@ def plan(model: nn.Module, engine: Any) -> Iterator[Change]:
     if "transformers.trainer" in sys.modules and runtime_of(model) is not None and model not in _saved_by_trainer:
         yield Change("", "trainer.save_model() writes whole weights", functools.partial(_take_from_trainer, model))
     for name, module in model.named_modules():
-        if hasattr(type(module), "save_pretrained") and not isinstance(vars(module).get("save_pretrained"), Method):
-            if runtime_of(module) is not None:
-                install = functools.partial(set_method, module, "save_pretrained", _save_pretrained)
-                yield Change(name, "save_pretrained() writes whole weights", install)
+        if has_stock_method(module, "save_pretrained") and runtime_of(module) is not None:
+            install = functools.partial(set_method, module, "save_pretrained", _save_pretrained)
+            yield Change(name, "save_pretrained() writes whole weights", install)
 
 
 def _take_from_trainer(model: nn.Module) -> None:

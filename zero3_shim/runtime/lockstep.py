@@ -115,6 +115,8 @@ class Lockstep:
     def _at_exit(self) -> None:
         if self.usable and not hasattr(sys, "last_value"):
             self.close()
+        elif self._watchdog and os.getpid() == self._pid:
+            self._watchdog.stop()
 
     def _round(self, request: Request, patient: bool = True) -> list[Request]:
         """The requests that this round dealt with."""

@@ -1,14 +1,14 @@
 """Puts one partitioned model under the runtime, with or without an engine."""
 
-import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from zero3_shim.runtime import calls, traffic
+from zero3_shim.runtime import calls, explicit, traffic
+from zero3_shim.runtime.attachments import Attachment
 from zero3_shim.runtime.cache import Cache
 from zero3_shim.runtime.limits import Limits
 from zero3_shim.runtime.placeholder import Placeholder, placeholder_for
@@ -33,7 +33,7 @@ class Runtime:
         self._groups = itertools.count()
         self._hooks: list[Any] = []
         self._accumulators: list[object] = []
-        partitions.intercept(_gather_for_deepspeed, _partition_for_deepspeed)
+        partitions.intercept(explicit.gather, explicit.partition)
         traffic.lockstep()
         traffic.caches.add(self.cache)
         self._adopt()
@@ -137,11 +137,7 @@ def _own_weights(module: nn.Module) -> list[Weight]:
     return list(filter(None, map(weight_of, module._parameters.values())))
 
 
-class Hook:
-    """Left behind when a model is copied or pickled."""
-
-
-class _Before(Hook):
+class _Before(Attachment):
     def __init__(self, runtime: Runtime, weights: list[Weight]) -> None:
         self._runtime, self._weights = runtime, weights
 
@@ -152,7 +148,7 @@ class _Before(Hook):
         calls.enter(self._weights, self._runtime.cache)
 
 
-class _After(Hook):
+class _After(Attachment):
     @torch.compiler.disable
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         calls.leave(output)
@@ -167,38 +163,3 @@ def _on_access(param: Any) -> None:
     """A module may hand another's weight straight to a compiled kernel, which no placeholder would notice."""
     if isinstance(param, Placeholder) and calls.state.stack and calls.current_kind():
         calls.extend(weight_of(param))  # type: ignore[arg-type]
-
-
-def _gather_for_deepspeed(params: list[Any]) -> list[Any]:
-    weights = [weight for weight in dict.fromkeys(map(weight_of, params)) if weight and not weight.held]
-    if weights:
-        calls.show(weights, "", patient=True)
-    for weight in weights:
-        weight.held = True
-    return [param for param in params if weight_of(param) is None]
-
-
-def _partition_for_deepspeed(params: list[Any], updated: bool) -> list[Any]:
-    for weight in filter(None, map(weight_of, params)):
-        if updated and weight.users:
-            weight.store(weight.param.data)
-        if weight.held:
-            weight.held = False
-            calls.hide([weight])
-            weight.drop()  # DeepSpeed discards a change that was not declared
-    return [param for param in params if weight_of(param) is None]
-
-
-def set_method(module: nn.Module, name: str, around: Callable[..., Any]) -> None:
-    """Route this instance's `name(...)` through `around(module, stock, ...)`, keeping the signature."""
-    vars(module)[name] = Method(module, name, around)
-
-
-class Method(Hook):
-    def __init__(self, module: nn.Module, name: str, around: Callable[..., Any]) -> None:
-        self.__self__, self.replaced = module, vars(module).get(name)
-        self._around = around
-        functools.update_wrapper(self, getattr(module, name), updated=())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self.__self__, self.__wrapped__, *args, **kwargs)  # type: ignore[attr-defined]

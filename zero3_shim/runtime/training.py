@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zero3_shim.runtime import calls, traffic
+from zero3_shim.runtime import calls, explicit, traffic
 from zero3_shim.runtime.gradients import Reducer
 from zero3_shim.runtime.limits import GROUP_BYTES
 from zero3_shim.runtime.lockstep import TOGETHER
@@ -69,9 +69,7 @@ class EngineLink:
         calls.reset()
         weights = self._cache.weights
         for weight in weights:
-            if weight.held:
-                weight.held = False
-                calls.hide([weight])
+            explicit.let_go(weight)
         if self._stepping and self._cache.optimizer is not None:
             trained = {param.ds_id for param in self._cache.optimizer.params}
             frozen = [weight for weight in weights if weight.id not in trained]

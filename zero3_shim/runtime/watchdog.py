@@ -52,7 +52,8 @@ class Watchdog:
         self._lock = threading.Lock()
         self.alarm: str | None = None
         self._store.set(f"process/{board.rank}", json.dumps([_pid_space(), os.getpid()]))
-        threading.Thread(target=self._watch, name="zero3_shim watchdog", daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, name="zero3_shim watchdog", daemon=True)
+        self._watcher.start()
 
     def enter_round(self, label: str, patient: bool) -> int:
         if self.alarm is not None:
@@ -94,6 +95,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._watcher.join(TICK)  # a thread that is inside the store when Python shuts down aborts the process
 
     def _watch(self) -> None:
         previous, still_since = None, time.monotonic()
@@ -132,8 +134,8 @@ class Watchdog:
             and time.monotonic() - still_since > LONE_REQUEST_SECONDS
         ):
             return (
-                f"rank 0 alone has waited {LONE_REQUEST_SECONDS} s for whole weights, and each rank holds a part of them."
-                " Save or read weights on every rank, not under `if rank == 0`"
+                f"rank 0 alone has waited {LONE_REQUEST_SECONDS} s for whole weights, and each rank holds a part of "
+                "them. Save or read weights on every rank, not under `if rank == 0`"
             )
         return None
 

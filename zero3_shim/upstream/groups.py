@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import os
 import socket
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+_starts = itertools.count()
 
 
 def world() -> Any:
@@ -60,7 +63,8 @@ def store_address() -> tuple[str, int, Any]:
 
 def job_token() -> str:
     """Tells this process group from an earlier one on the same store, after a restart or a second start."""
-    return c10d._get_default_store().compare_set("zero3_shim/token", "", os.urandom(8).hex()).decode()
+    key = f"zero3_shim/token/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_starts)}"
+    return c10d._get_default_store().compare_set(key, "", os.urandom(8).hex()).decode()
 
 
 def break_collectives() -> None:
