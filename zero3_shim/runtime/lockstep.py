@@ -26,6 +26,7 @@ from zero3_shim.upstream import groups
 
 # What a rank can ask for. The lowest present is dealt with, so those that wait higher up serve the ones below.
 TASK, END_OF_FORWARD, SAVE, END_OF_SAVE, REDUCE, TOGETHER = range(6)
+LOOSE = "loose"  # a task outside any pass: it says nothing of what follows, so it begins no script
 
 
 class Request(NamedTuple):
@@ -131,6 +132,9 @@ class Lockstep:
         else:
             requests, same_caches = self._exchange(request, foreign)
         dealt = self._deal_with(requests)
+        if dealt[0].name == LOOSE and not self._trace:
+            self._regular = True
+            return dealt
         self._trace.append(dealt[0])
         if all(map(_may_end_pass, dealt)):
             self._end_pass()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero3_shim.runtime.cache import Cache
-from zero3_shim.runtime.lockstep import TOGETHER, Lockstep
+from zero3_shim.runtime.lockstep import LOOSE, TOGETHER, Lockstep
 from zero3_shim.runtime.weights import Weight, by_id, wait_for
 from zero3_shim.upstream import groups, partitions
 
@@ -62,7 +62,7 @@ def fetch_for_call(weights: Sequence[Weight], kind: str) -> None:
 def fetch_loose(weights: Sequence[Weight], patient: bool = True) -> None:
     """Have just `weights` whole when this returns."""
     while missing := [weight.id for weight in weights if weight.missing]:
-        lockstep().ask("loose", missing, patient=patient)
+        lockstep().ask(LOOSE, missing, patient=patient)
     wait_for(weights)
 
 
@@ -98,7 +98,7 @@ class _Worker:
             return _measure(by_id[detail].cache)
         weights = [by_id[number] for number in detail]
         for cache in dict.fromkeys(weight.cache for weight in weights):
-            cache.fetch([weight for weight in weights if weight.cache is cache], loose=name == "loose")
+            cache.fetch([weight for weight in weights if weight.cache is cache], loose=name == LOOSE)
 
     def reduce(self, ids: list[int]) -> None:
         weights = [by_id[number] for number in ids]
