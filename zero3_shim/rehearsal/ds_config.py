@@ -84,7 +84,7 @@ def adapt(values: dict[str, Any], precision: str | None, ranks: int) -> Settings
 
 def scaled(settings: Settings, parameters: int, smallest_matrix: int, keep_auto: bool) -> dict[str, Any]:
     """Thresholds meant for billions of weights would keep a small model whole and in one bucket."""
-    values = copy.deepcopy(settings.values) | {
+    values: dict[str, Any] = copy.deepcopy(settings.values) | {
         "bf16": {"enabled": settings.precision == "bf16"},
         "fp16": {"enabled": settings.precision == "fp16", "loss_scale": 1},  # a dynamic scale skips the first steps
     }

@@ -49,8 +49,8 @@ class Job:
     def micro_batches(self) -> int:
         return STEPS * self.settings.accumulation
 
-    def load(self, from_pretrained: Callable[..., nn.Module] | None = None) -> Any:
-        transformers.set_seed(0)
+    def load(self, from_pretrained: Callable[..., nn.Module] | None = None, seed: int = 0) -> Any:
+        transformers.set_seed(seed)
         if self.factory:
             model = self.factory()
         elif from_pretrained:

@@ -23,6 +23,7 @@ class Reference:
     smallest_matrix: int
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    drawn: frozenset[str] = frozenset()  # weights that loading leaves random, which the other runs are given
 
 
 def caveats(job: Job, reference: Reference) -> list[str]:
@@ -56,6 +57,8 @@ def run_plain(job: Job, stages: Sequence[str]) -> Reference:
     model = job.prepare(model)
     smallest = min((param.numel() for param in model.parameters() if param.ndim > 1 and param.numel()), default=1)
     reference = Reference(*_rate_and_tolerance(job), smallest, {"load": loaded})
+    again = loaded.weights if job.factory else loaded_state(job.load(seed=1)).weights
+    reference.drawn = frozenset(name for name in again if job.factory or not again[name].equal(loaded.weights[name]))
     optimizer = _MasterSGD(model, reference.learning_rate)
 
     last_step = range(job.micro_batches - job.settings.accumulation, job.micro_batches)

@@ -85,8 +85,7 @@ def play(run: Run, stages: Sequence[str]) -> None:
     with stage("load" if "load" in stages else "start") as outcome:
         arguments = _arguments(run, stages)
         model = whereabouts.follow(job.load(from_pretrained if run.patched and not job.stock_load else None))
-        if job.factory:
-            _set_weights(model, run.reference.outcomes["load"].weights)
+        _set_weights(model, {name: run.reference.outcomes["load"].weights[name] for name in run.reference.drawn})
         if run.patched and job.stock_load:
             patch(model)  # which may repair the load
         outcome.weights = loaded_state(model).weights if "load" in stages else {}
@@ -136,8 +135,8 @@ def _arguments(run: Run, stages: Sequence[str]) -> Any:
 
 
 def _set_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> None:
-    """A factory draws other random weights under ZeRO-3 than without it."""
-    for name, param in model.named_parameters():
+    """Random weights come out differently under ZeRO-3 than without it."""
+    for name, param in ((name, param) for name, param in model.named_parameters() if name in weights):
         with GatheredParameters([param], modifier_rank=0), torch.no_grad():
-            if name in weights and weights[name].shape == param.shape:
+            if weights[name].shape == param.shape:
                 param.copy_(weights[name])
