@@ -1,6 +1,6 @@
 """Times `zero3_shim.from_pretrained` against the stock load under ZeRO-3, on simulated ranks, in turns.
 
-python benchmarks/loading.py HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
+python scripts/benchmark_loading.py HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 """
 
 import argparse
