@@ -44,5 +44,9 @@ class Meter:
 
         group = torch.distributed.ProcessGroup
         for name in dir(group):
-            if name.strip("_").replace("_", "").startswith(("allgather", "allreduce", "reducescatter", "broadcast")):
+            if (
+                name.strip("_")
+                .replace("_", "")
+                .startswith(("allgather", "allreduce", "reducescatter", "broadcast", "alltoall"))
+            ):
                 setattr(group, name, counted(getattr(group, name)))

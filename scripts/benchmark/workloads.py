@@ -42,7 +42,7 @@ def _scale_model(layers: int, heads: int, shrink: int) -> Workload:
     Offload leaves on the device only what the shim could change: whole weights, gradients and activations.
     """
     sizes = {"stage3_max_live_parameters": 10**9, "stage3_max_reuse_distance": 10**9}
-    sizes |= {"stage3_prefetch_bucket_size": 2**24, "reduce_bucket_size": 2**24}  # what the shim uses at full size
+    sizes |= {"stage3_prefetch_bucket_size": 2**23, "reduce_bucket_size": 2**23}  # what the shim uses at full size
     shape = {"intermediate_size": 896, "vocab_size": 128256 // shrink, "num_attention_heads": heads}
     zero = _OFFLOAD | {key: size // shrink**2 for key, size in sizes.items()}
     return Workload(256, layers, 128, checkpointing=True, zero=zero, shape=shape | {"num_key_value_heads": 1}, steps=2)

@@ -7,7 +7,7 @@ from typing import Any
 from zero3_shim.upstream.engines import users_number
 
 # Large enough to hide a collective's latency, small enough that the few in use at once stay under 256 MB.
-GROUP_BYTES = 32 * 2**20
+GROUP_BYTES = 16 * 2**20
 _DEEPSPEED_DEFAULT = 10**9  # of both stage3_max_live_parameters and stage3_max_reuse_distance
 
 

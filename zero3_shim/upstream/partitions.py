@@ -73,7 +73,8 @@ def gather_kind(param: Any) -> object:
     """Parameters of one kind can share a collective. NVMe has few buffers, so its parameters go one by one."""
     if is_on_nvme(param):
         return param.ds_id
-    return param.ds_tensor.dtype, getattr(param, "ds_secondary_tensor", None) is None, is_quantized(param)
+    shard, second = param.ds_tensor, getattr(param, "ds_secondary_tensor", None)
+    return shard.dtype, shard.is_cpu, second is None, is_quantized(param)
 
 
 def start_gather(params: Sequence[Any], quantize: bool) -> Any:

@@ -10,9 +10,10 @@ import torch
 from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch import Tensor, nn
 
-from zero3_shim.upstream import partitions
+from zero3_shim.upstream import gloo_reduce, partitions
 
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
+_SMALL_BUCKET = 2**24
 
 
 def wrap(owner: Any, method: str, around: Callable[..., Any]) -> None:
@@ -107,18 +108,19 @@ class Stage3Optimizer:
 
     def reduce(self, params: Sequence[Any], gradients: Iterable[Tensor], again: bool) -> None:
         """Average `gradients` over the ranks, into the shards. `again` if this backward pass already reduced these."""
-        micro_step = self.stock.micro_step_id
-        self.stock.micro_step_id = max(micro_step, again)
-        for param, gradient in zip(params, gradients, strict=True):
-            _set_gradient(param, gradient)
-            self._add(param, *self._group_argument)
-        flush = getattr(self.stock, _PRIVATE + "reduce_and_partition_ipg_grads")
-        if hasattr(self.stock, "ipg_buckets"):
-            for dtype in sorted(self.stock.ipg_buckets, key=str):
-                flush(dtype)
-        else:
-            flush()
-        self.stock.micro_step_id = micro_step
+        stock = self.stock
+        saved = stock.micro_step_id, stock.contiguous_gradients
+        stock.micro_step_id = max(stock.micro_step_id, again)
+        # A reduce-scatter packs the gradients anyway, so a copy in the bucket would only free them a little sooner.
+        stock.contiguous_gradients &= not (stock.reduce_scatter and stock.reduce_bucket_size <= _SMALL_BUCKET)
+        flush = getattr(stock, _PRIVATE + "reduce_and_partition_ipg_grads")
+        with gloo_reduce.in_place_of_deepspeeds(stock.dp_process_group or torch.distributed.group.WORLD):
+            for param, gradient in zip(params, gradients, strict=True):
+                _set_gradient(param, gradient)
+                self._add(param, *self._group_argument)
+            for dtype in sorted(stock.ipg_buckets, key=str) if hasattr(stock, "ipg_buckets") else [None]:
+                flush() if dtype is None else flush(dtype)
+        stock.micro_step_id, stock.contiguous_gradients = saved
 
     def account_for_unused(self, params: Sequence[Any]) -> None:
         """Give a zero gradient, with no communication, to weights that no rank used in this backward pass."""
