@@ -38,6 +38,10 @@ def needs(**specifiers):
     return pytest.mark.skipif(not has(**specifiers), reason=f"needs {specifiers}")
 
 
+# Keeps the default run short: on an older stack such a test runs only with `-m slow`.
+slow_on_older_stacks = (lambda test: test) if has(deepspeed=">=0.20") else pytest.mark.slow
+
+
 def device():
     return torch.device(get_accelerator().current_device_name())
 

@@ -19,6 +19,7 @@ from harness import (
     partitioned,
     rank,
     seeded,
+    slow_on_older_stacks,
     start_engine,
     text_batches,
     tiny_lm,
@@ -69,6 +70,7 @@ def small(sizes="streamed", **options):
     return ds_config(**{"stage3_prefetch_bucket_size": 100, "reduce_bucket_size": 120} | SIZES[sizes] | options)
 
 
+@slow_on_older_stacks
 def test_different_experts():
     batches = walks([[0], [1]], [[2], [0]], [[1], [1]])
     check_training(Maze, small(), batches)
@@ -90,6 +92,7 @@ def test_random_models_on_random_paths(seed):
     check_training(lambda: Maze(rooms, frozen, checkpoints), config, walks(*steps), zero_init=draw.random() < 0.7)
 
 
+@slow_on_older_stacks
 def test_a_regular_job_needs_few_messages_and_may_still_stray():
     batches = walks(*[[range(5)] * 2] * 6, [range(5), [4, 2]], [range(5)] * 2)
 
@@ -163,6 +166,7 @@ def test_a_dropped_layer_is_not_run_to_keep_ranks_in_step():
 
 @pytest.mark.parametrize("engine", [True, False])
 @pytest.mark.parametrize("sizes", ["kept", "one module at a time"])
+@slow_on_older_stacks
 def test_generate_to_different_lengths(sizes, engine):
     def generate(model, index, where):
         prompt = torch.tensor([[5 + index, 9]], device=where)
@@ -180,6 +184,7 @@ def test_generate_to_different_lengths(sizes, engine):
     assert run_ranks(job) == [generate(seeded(tiny_lm), index, "cpu") for index in (0, 1)]
 
 
+@slow_on_older_stacks
 def test_a_slow_rank_and_a_lone_evaluation_are_not_divergence():
     batches = walks([[0, 1], [0, 1]], [[0, 1], [0, lambda: time.sleep(4), 1]])
 
@@ -194,6 +199,7 @@ def test_a_slow_rank_and_a_lone_evaluation_are_not_divergence():
     assert_same(run_alone(lambda: train_plain(seeded(Maze), walks(*[[[0, 1]] * 2] * 2))), run_ranks(job)[0])
 
 
+@slow_on_older_stacks
 def test_ranks_may_reach_patch_one_after_another():
     def job():
         model = partitioned(Maze, small())
@@ -228,6 +234,7 @@ def skips_backward(engine, x):
     ],
     ids=["collective in a branch", "forward against collective", "skipped backward"],
 )
+@slow_on_older_stacks
 def test_what_cannot_be_reconciled_is_named_on_every_rank(step, expected):
     def job():
         engine = start_engine(zero3_shim.patch(partitioned(Maze, small())), small())
@@ -240,6 +247,7 @@ def test_what_cannot_be_reconciled_is_named_on_every_rank(step, expected):
 
 
 @pytest.mark.parametrize("dies", [0, 1])
+@slow_on_older_stacks
 def test_a_dead_rank_is_named(dies):
     def job():
         engine = start_engine(zero3_shim.patch(partitioned(Maze, small())), small())
@@ -330,6 +338,7 @@ def lora_everywhere(model):
 @needs(transformers=">=4.57")
 @pytest.mark.parametrize("wrap", [None, freeze_tower, lora_everywhere], ids=["trained", "frozen", "lora"])
 @pytest.mark.parametrize("build", [llava, gemma3, qwen_vl, qwen_audio])
+@slow_on_older_stacks
 def test_towers_that_some_ranks_skip(build, wrap):
     pattern = [[[], [2]], [[2, 1], [1]], [[], []], [[2, 2], []]]
     batches = [[mixed_batch(build, media, 2 * i + r) for r, media in enumerate(step)] for i, step in enumerate(pattern)]

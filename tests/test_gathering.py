@@ -16,6 +16,7 @@ from harness import (
     partitioned,
     rank,
     seeded,
+    slow_on_older_stacks,
     start_engine,
     text_batches,
     tiny_lm,
@@ -57,6 +58,7 @@ def checkpointed(reentrant, wrap=lambda model: model):
 
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("wrap", [None, lora], ids=["full", "lora"])
+@slow_on_older_stacks
 def test_sizes(sizes, wrap):
     config = ds_config(accumulation=2, clipping=1.0, **SIZES[sizes])
     check_training(lambda: tiny_lm(tie_word_embeddings=True), config, text_batches(8), wrap=wrap)
@@ -64,6 +66,7 @@ def test_sizes(sizes, wrap):
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 @pytest.mark.parametrize("zero_init", [True, False])
+@slow_on_older_stacks
 def test_front_ends(front_end, zero_init):
     check_training(tiny_lm, ds_config(accumulation=2), text_batches(4), front_end=front_end, zero_init=zero_init)
 
@@ -98,6 +101,7 @@ def test_any_fix_can_be_skipped(fix):
 
 
 @needs(deepspeed=">=0.14")
+@slow_on_older_stacks
 def test_hierarchical_partitioning_on_four_ranks():
     config = ds_config(zero_hpz_partition_size=2, **SIZES["streamed"])
     check_training(tiny_lm, config, text_batches(3, 4))
@@ -114,6 +118,7 @@ def test_parameters_on_nvme(wrap, tmp_path):
     assert list(tmp_path.rglob("*.swp"))
 
 
+@slow_on_older_stacks
 def test_a_loss_that_leaves_a_layer_by_an_attribute():
     class Layer(nn.Module):
         def __init__(self):

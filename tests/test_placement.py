@@ -16,6 +16,7 @@ from harness import (
     lora,
     needs,
     partitioned,
+    slow_on_older_stacks,
     start_engine,
     text_batches,
     tiny_lm,
@@ -119,6 +120,7 @@ def growing_batches():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@slow_on_older_stacks
 def test_each_kind_fails_without_the_fix(kind):
     with pytest.raises(RanksFailed, match="same device"):
         check_training(lambda: Net(kind), batches=growing_batches(), skip=["placement"])

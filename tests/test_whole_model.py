@@ -26,6 +26,7 @@ from harness import (
     partitioned,
     rank,
     seeded,
+    slow_on_older_stacks,
     start_engine,
     text_batches,
     tiny_lm,
@@ -113,6 +114,7 @@ def test_stock_saves_empty_tensors(tmp_path):
     assert {tensor.numel() for tensor in safetensors.torch.load_file(tmp_path / "model.safetensors").values()} == {0}
 
 
+@slow_on_older_stacks
 def test_saving_experts_holds_one_weight_on_the_device(tmp_path):
     def build():
         return tiny_lm("mixtral", num_hidden_layers=6, num_local_experts=4, hidden_size=64)
@@ -129,6 +131,7 @@ def test_saving_experts_holds_one_weight_on_the_device(tmp_path):
     assert_equal(whole_weights(seeded(build)), loaded(tmp_path))
 
 
+@slow_on_older_stacks
 def test_an_interrupted_save_leaves_the_earlier_one(tmp_path):
     def job():
         model = patched()
@@ -164,6 +167,7 @@ def test_rank_zero_saves_while_the_others_wait_or_train_on(tmp_path):
     assert_equal(trained, {name: state[name] for name in trained})
 
 
+@slow_on_older_stacks
 def test_a_lone_save_that_nobody_serves_raises(tmp_path):
     def job():
         watchdog.LONE_REQUEST_SECONDS = 1
@@ -201,6 +205,7 @@ def test_trainer_save_model_and_resume(setting, tmp_path, monkeypatch):
 
 @setups
 @pytest.mark.parametrize("peft_first", [True, False])
+@slow_on_older_stacks
 def test_adapters_save_load_and_merge(config, ranks, peft_first, tmp_path):
     def job():
         model = partitioned(tiny_lm, config)
@@ -271,6 +276,7 @@ def test_reading_and_failed_edits_keep_the_fp32_copy():
 
 @setups
 @pytest.mark.parametrize("source", ["deepcopy", "second model"])
+@slow_on_older_stacks
 def test_a_teacher(config, ranks, source):
     def script(model, start):
         train = start(model)
@@ -339,6 +345,7 @@ HEADS = {
 @pytest.mark.parametrize(
     ("sizes", "wrap"), [("kept", None), ("one module at a time", None), ("streamed", "frozen head")]
 )
+@slow_on_older_stacks
 def test_the_head_is_used_after_the_engines_forward(head, sizes, wrap):
     def loss_of(model, batch):
         hidden = model(batch["input_ids"], output_hidden_states=True).hidden_states[-1]
