@@ -4,6 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
+# shellcheck disable=SC2329 # called through `once`
 install_stack() {
     rm -rf ".stacks/$1"
     # An isolated build, because old DeepSpeed's setup imports itself if it finds torch, and fails on pydantic 2.
