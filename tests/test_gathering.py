@@ -4,6 +4,7 @@ import deepspeed
 import pytest
 import torch
 import transformers
+from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 from harness import (
     FRONT_ENDS,
     BatchTrainer,
@@ -30,6 +31,7 @@ from zero3_shim.fixes import FIXES, START_FIXES
 from zero3_shim.rehearsal.parity import Outcome, train_engine, train_plain
 from zero3_shim.rehearsal.ranks import RanksFailed, run_alone, run_ranks
 from zero3_shim.runtime.model import runtime_of
+from zero3_shim.upstream.gloo_reduce import average_and_scatter
 from zero3_shim.upstream.groups import collectives_started
 
 pytestmark = pytest.mark.stacks
@@ -238,3 +240,16 @@ def test_generate_gathers_once_only_if_every_rank_has_room(capacities):
         return counts[2] - counts[1] > counts[1] - counts[0]
 
     assert run_ranks(job) == [capacities[1] < 10**9] * 2
+
+
+@needs(deepspeed=">=0.20")
+@pytest.mark.parametrize("sizes", [[1, 7, 9, 4], [9], [2]])
+def test_the_reduction_for_cpu_ranks_is_deepspeeds(sizes):
+    def job():
+        gradients = [torch.arange(size, dtype=torch.float, device=device()) * (rank() + 1) for size in sizes]
+        expected = reduce_scatter_coalesced([gradient.clone() for gradient in gradients])
+        torch.testing.assert_close(
+            *([part.cpu() for part in parts] for parts in (average_and_scatter(gradients), expected))
+        )
+
+    run_ranks(job, 3)
