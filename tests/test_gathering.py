@@ -193,7 +193,7 @@ def test_each_speed_fix_saves_collectives(fix, wrap):
 
 @needs(deepspeed=">=0.20")
 def test_a_streamed_model_is_gathered_once_in_each_direction():
-    config = ds_config(**SIZES["one module at a time"])
+    config = ds_config(**SIZES["one module at a time"], **SIZES["streamed"])
     patched, stock = (
         run_ranks(lambda skip=skip: collectives_per_step(config, lambda model: model, skip))[0][0]
         for skip in ([], ["gathering"])

@@ -103,14 +103,16 @@ class Cache:
                 self.drop(weight for weight in group.weights if not weight.persistent)
                 del self._recent[group]
 
-    def finish_pass(self) -> None:
+    def finish_pass(self, backward_follows: bool = False) -> None:
         """Leave nothing in flight, and no more than may be kept."""
         self._stop_reading()
         for weight in self.weights:
             if weight.flight is not None:
                 weight.flight.land()
         self.restart()
-        self.trim(self.budget)
+        # Backward begins with the group that forward ended with, and stock DeepSpeed keeps that whatever its size.
+        last = list(self._recent)[-1:] if backward_follows and self.limits.kept else []
+        self.trim(self.budget, last)
 
     def give_back_room(self) -> None:
         self.roomy, self.roomy_now = None, False

@@ -125,10 +125,10 @@ def using(weights: Sequence[Weight], cache: Cache | None = None, kind: str = "")
         leave(outputs)
 
 
-def finish_caches() -> None:
+def finish_caches(backward_follows: bool = False) -> None:
     caches, state.caches = state.caches, {}
     for cache in caches:
-        cache.finish_pass()
+        cache.finish_pass(backward_follows)
 
 
 def reset() -> None:
@@ -160,9 +160,9 @@ def _keeps_room(cache: Cache) -> bool:
 
 def _end_forward() -> None:
     state.at_end.close()
-    state.kind, caches = "", list(state.caches)
+    kind, state.kind, caches = state.kind, "", list(state.caches)
     lenders = [cache for cache in caches if not _keeps_room(cache)]
-    finish_caches()
+    finish_caches(backward_follows=kind == "forward")
     if traffic.lockstep().usable:
         with traffic.guarded(any(cache.guarded for cache in caches)) as steps:
             steps.meet(END_OF_FORWARD)
