@@ -31,12 +31,11 @@ class Reducer:
         if param.ds_id in self._pending:  # a reentrant checkpoint delivers a shared weight's gradient in parts
             self._pending[param.ds_id] += gradient
             return
+        # A full bucket waits for the next gradient: by then the weight that filled it need no longer be whole.
         if self._pending and self._pending_size + param.ds_numel > self._bucket:
             self._ask(last=False)
         self._pending[param.ds_id] = gradient
         self._pending_size += param.ds_numel
-        if self._pending_size >= self._bucket:
-            self._ask(last=False)
 
     def _ask(self, last: bool) -> bool:
         with traffic.guarded(self._cache.guarded) as steps:
