@@ -57,6 +57,8 @@ class Cache:
                 later = [w for ahead in self._ahead if ahead not in groups for w in ahead.weights if w.missing]
         for group in dict.fromkeys(weight.group for weight in weights if weight.missing):
             now += [weight for weight in group.weights if weight.missing]
+        # What was in use when these were fetched ahead could not be dropped then.
+        self.trim(max(self.budget, self.limits.working), self._ahead)
         return now, later
 
     def _following(self, group: Group, backward: bool) -> list[Group]:
