@@ -20,7 +20,7 @@ if os.environ.get("ZERO3_SHIM_TEST_DEVICE", "cuda" if torch.cuda.device_count() 
 
     simulator.install()
 
-    from zero3_shim.upstream.load_ahead import load_ahead
+    from zero3_shim.rehearse.process import load_ahead
 
     load_ahead()  # or every forked rank spends seconds on it
 

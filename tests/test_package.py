@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -33,3 +34,11 @@ def test_a_wheel_holds_everything(tmp_path):
 def test_patch_never_loads_the_simulator():
     script = "import sys, torch, zero3_shim; zero3_shim.patch(torch.nn.ReLU()); print(*sys.modules)"
     assert "zero3_shim.simulator" not in python("-c", script).split()
+
+
+def test_device_map_never_loads_deepspeed():
+    assert "deepspeed" not in python("-c", "import sys, zero3_shim.device_map; print(*sys.modules)").split()
+
+
+def test_the_version():
+    assert python(Path(sys.executable).with_name("zero3-shim"), "--version") == f"zero3-shim {version('zero3-shim')}\n"

@@ -4,17 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zero3_shim.editing import gathered as gathered
-    from zero3_shim.loading import from_pretrained as from_pretrained
+    from zero3_shim.patching import from_pretrained as from_pretrained
     from zero3_shim.patching import patch as patch
     from zero3_shim.patching import report as report
+    from zero3_shim.runtime.gathered import gathered as gathered
+    from zero3_shim.runtime.sync.watchdog import RanksDiverged as RanksDiverged
 
 # Imported on first use: the validator must answer without the seconds that torch takes to import.
 _HOMES = {
-    "gathered": "zero3_shim.editing",
-    "from_pretrained": "zero3_shim.loading",
     "patch": "zero3_shim.patching",
     "report": "zero3_shim.patching",
+    "from_pretrained": "zero3_shim.patching",
+    "gathered": "zero3_shim.runtime.gathered",
+    "RanksDiverged": "zero3_shim.runtime.sync.watchdog",
 }
 __all__ = list(_HOMES)
 

@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from zero3_shim.compat.sites import Site
+from zero3_shim.terminal import aligned
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -15,10 +18,17 @@ class Entry:
 
 
 @dataclass
+class Record:
+    skip: frozenset[str] = frozenset()
+    entries: dict[Entry, None] = field(default_factory=dict)
+
+
+@dataclass
 class Report:
     """A sequence of entries, which prints as a table with one row for each run of like layers."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Entry]
+    wrapped: list[Site]  # outside the model
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -29,15 +39,13 @@ class Report:
     def __repr__(self) -> str:
         if not self.entries:
             return "nothing to fix"
-        counts = Counter(
-            (entry.fix, re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.target), "skipped: " * entry.skipped + entry.action)
-            for entry in self.entries
-        )
-        rows = [("fix", "where", "change")]
-        rows += [(fix, (where or "(model)") + f" (x{n})" * (n > 1), what) for (fix, where, what), n in counts.items()]
-        fix_width, where_width = (max(len(row[column]) for row in rows) for column in (0, 1))
-        return "\n".join(f"{fix:{fix_width}}  {where:{where_width}}  {what}" for fix, where, what in rows)
+        changes = [("fix", "where", "change")]
+        for (fix, where, action), count in Counter(map(_row, self.entries)).items():
+            changes.append((fix, where if count == 1 else f"{where} (x{count})", action))
+        wrapped = [("wrapped outside the model", "why"), *((site.name, site.why) for site in self.wrapped)]
+        return "\n".join([*aligned(changes), "", *aligned(wrapped)])
 
-    def summary(self) -> str:
-        counts = Counter(entry.fix for entry in self.entries if not entry.skipped)
-        return ", ".join(f"{fix} ({count})" for fix, count in counts.items()) or "nothing to fix so far"
+
+def _row(entry: Entry) -> tuple[str, str, str]:
+    where = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.target)
+    return entry.fix, where or "(model)", f"skipped: {entry.action}" if entry.skipped else entry.action

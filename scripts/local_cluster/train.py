@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainerCallback, TrainingArguments
 
 import zero3_shim
+from zero3_shim.rehearse.trainer import training_arguments
 
 BATCH = 8  # of the whole job, so that any number of ranks takes the same steps
 STEPS = 6
@@ -46,8 +47,8 @@ def main() -> None:
     model = tiny_model()  # before the arguments, which turn on zero.Init and so change what the seed gives
     if not options.deepspeed:
         save_weights(model, options.output / "initial.safetensors")
-    arguments = TrainingArguments(
-        str(options.output),
+    arguments = training_arguments(
+        options.output,
         deepspeed=options.deepspeed,
         use_cpu=True,
         per_device_train_batch_size=BATCH // int(os.environ.get("WORLD_SIZE", 1) if options.deepspeed else 1),
@@ -58,9 +59,6 @@ def main() -> None:
         save_strategy="steps" if options.save_steps else "no",
         save_steps=options.save_steps or STEPS,
         logging_steps=1,
-        report_to=[],
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
     )
     if options.deepspeed:
         zero3_shim.patch(model)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from zero3_shim.nodes import facts
-from zero3_shim.nodes.comparisons import compare_all
+from zero3_shim.cluster import facts
+from zero3_shim.cluster.comparisons import compare_all
+from zero3_shim.cluster.table import Table
 from zero3_shim.nodes.place import BadEnvironment, Place, locate
-from zero3_shim.nodes.table import Table
 
 
 def judge(change, nodes=3, ranks_per_node=2):

@@ -1,1 +1,1 @@
-"""Jobs on several nodes: the cluster check, and the supervision behind the launch scripts."""
+"""The supervision behind the launch scripts. Users' copies of those name `launch` and `guard`, which must stay here."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from zero3_shim.render import printable
+from zero3_shim.terminal import printable
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -75,8 +75,9 @@ class Family:
                 os.kill(self.child.pid, number)
 
 
-def is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process | int) -> bool:
     try:
+        process = psutil.Process(process) if isinstance(process, int) else process
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False

@@ -1,165 +1,190 @@
-"""Puts one partitioned model under the runtime, with or without an engine."""
+"""Puts one partitioned model under the scheduler: its parameter groups and its module hooks."""
 
+import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from zero3_shim.runtime import calls, explicit, traffic
-from zero3_shim.runtime.attachments import Attachment
-from zero3_shim.runtime.cache import Cache
-from zero3_shim.runtime.limits import Limits
-from zero3_shim.runtime.placeholder import Placeholder, placeholder_for
-from zero3_shim.runtime.watchdog import module_names
-from zero3_shim.runtime.weights import Group, Weight, weight_of
-from zero3_shim.upstream import partitions, stage3
-from zero3_shim.upstream.tensors import keep_full_shape_for_gradients
+from zero3_shim.compat import partitions, sites, stage3
+from zero3_shim.compat.modules import is_partitioned, own_parameters, partitioned_parameters
+from zero3_shim.compat.tensors import gradient_accumulator, native_linear
+from zero3_shim.interpose import Around, is_wrapper, wrap_method
+from zero3_shim.plans import Change
+from zero3_shim.runtime import collectives, gathered, scheduler
+from zero3_shim.runtime.context import context
+from zero3_shim.runtime.memory import WeightCache
+from zero3_shim.runtime.param import ParamGroup, ShardedParam, sharded_param_of, sharded_params
+from zero3_shim.runtime.placeholder import Placeholder, placeholder_class
+from zero3_shim.runtime.sizes import Limits
+
+if TYPE_CHECKING:
+    from zero3_shim.runtime.engine import EngineLink
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Runtime:
-    def __init__(self, model: nn.Module, config: Mapping[str, Any], engine: Any = None) -> None:
-        self.model, self.config, self.engine = model, config, engine
-        self.consolidated = False  # whether the engine has just gathered a state dict for rank 0
-        params: list[Any] = [param for param in model.parameters() if partitions.is_partitioned(param)]
-        self._element_size = max(params, key=lambda param: param.ds_numel).element_size()
-        optimizer = None if engine is None else stage3.Stage3Optimizer.of(engine)
-        quantized = engine is not None and bool(config["zero_optimization"].get("zero_quantized_weights"))
-        self.cache = Cache(Limits.read(config, self._element_size, keeps=False), optimizer, quantized)
-        self.cache.runtime = self
-        self._groups = itertools.count()
+@dataclass(frozen=True)
+class Options:
+    rank_guard: bool  # ranks agree on each collective of a pass; without it, they are trusted to run the same modules
+    weight_cache: bool  # weights stay unsharded where that adds nothing to the peak, or memory is measured to be free
+
+
+class ShardedModel:
+    def __init__(
+        self, module: nn.Module, config: Mapping[str, Any], options: Options, link: "EngineLink | None" = None
+    ) -> None:
+        self.module, self.config, self.options, self.link = module, config, options, link
+        self.optimizer = link.optimizer if link else None
+        self.quantized = link is not None and bool(config["zero_optimization"].get("zero_quantized_weights"))
+        self.device = partitions.compute_device()
+        self._element_size = max(partitioned_parameters(module), key=partitions.whole_numel).element_size()
+        self.cache = WeightCache(self._limits())
+        self._group_indices = itertools.count()
+        self._partitioned_so_far = 0
         self._hooks: list[Any] = []
         self._accumulators: list[object] = []
-        partitions.intercept(explicit.gather, explicit.partition)
-        traffic.lockstep()
-        traffic.caches.add(self.cache)
-        self._adopt()
-        self._hook()
+        gathered.serve_deepspeeds_gathers()
+        collectives.coordinator()
+        context.models.add(self)
+        weakref.finalize(self, context.forget_schedules)
+        self._adopt_new_params()
+        for hooked, params in self._modules_to_hook(module, False, set()):
+            self._hooks.append(hooked.register_forward_pre_hook(PreForward(self, params), prepend=True))
+            self._hooks.append(hooked.register_forward_hook(post_forward, always_call=True))
 
-    def keep_weights(self) -> None:
-        """Keep whole, between passes, as much as stock DeepSpeed holds at its peak."""
-        self.cache.limits = Limits.read(self.config, self._element_size, keeps=self.cache.optimizer is not None)
-        self.cache.may_borrow = True
-        if self.cache.keeps_all:
-            self._hook()
+    def refresh(self) -> None:
+        """Before a pass. `zero.Init` may have run again, as it does in `resize_token_embeddings`."""
+        if partitions.uses_zero3_linear():
+            context.wraps.wrap(nn.functional, sites.LINEAR, _linear)
+        if self._partitioned_so_far != partitions.partitioned_so_far():
+            self._partitioned_so_far = partitions.partitioned_so_far()
+            if not all(map(sharded_param_of, partitioned_parameters(self.module))):
+                self._adopt_new_params()  # the hooks stay, since one is running; an unhooked weight is found on access
 
-    def stop_training(self) -> None:
+    def drop_engine(self) -> None:
+        """Go on as a model that never had one."""
+        self.link = self.optimizer = None
         self._accumulators.clear()  # the garbage collector cannot see through them to the parameters
-        if self.cache.optimizer is not None:
-            self.cache.optimizer.retired = True
+        self.cache.limits = self._limits()
+        self.cache.stop_borrowing()
+        self.cache.finish_pass()
+        context.forget_schedules()
 
-    def remove(self) -> None:
-        calls.reset()
-        self.stop_training()
-        self._unhook()
-        for weight in self.cache.weights:
-            if weight_of(weight.param) is weight:
-                weight.abandon()
-        for module in self.model.modules():
-            stage3.unwatch_parameters(module)
-        traffic.caches.discard(self.cache)
-
-    def _adopt(self) -> None:
-        """Take in the partitioned weights that are new, in groups of neighbours."""
-        self._seen = partitions.partitioned_so_far()
-        cache, group = self.cache, None
-        for name, module in self.model.named_modules():
-            module_names[module] = name
-            stage3.watch_parameters(module, _on_access)
-            own = dict.fromkeys(p for p in module._parameters.values() if partitions.is_partitioned(p))  # type: ignore[arg-type]
-            new: list[Any] = [param for param in own if weight_of(param) is None]
-            size = sum(param.ds_numel for param in new)
-            if new and (group is None or group.size + size > cache.limits.group):
-                group = Group(cache, next(self._groups))
-            for param in new:
-                assert group is not None
-                if param.requires_grad and cache.optimizer is not None:
-                    self._accumulators.append(keep_full_shape_for_gradients(param, param.ds_shape))
-                weight = Weight(param, group, placeholder_for(param.__class__))
-                group.weights.append(weight)
-                group.size += weight.size
-                cache.weights.append(weight)
-                cache.total += weight.size
-
-    def _hook(self) -> None:
-        self._unhook()
-        for module, weights in self._calls(self.model, False, set()):
-            before, after = _Before(self, weights), _After()
-            self._hooks.append(module.register_forward_pre_hook(before, prepend=True))
-            self._hooks.append(module.register_forward_hook(after, always_call=True))
-
-    def _unhook(self) -> None:
+    def remove(self, restore_hooks: bool = False) -> None:
+        """Hand the model back to DeepSpeed, and with `restore_hooks` to the engine that it has now."""
+        context.reset()
         while self._hooks:
             self._hooks.pop().remove()
+        for sharded in self.cache.params:
+            if sharded_param_of(sharded.param) is sharded:
+                sharded.hand_back()
+        for module in self.module.modules():
+            stage3.unwatch_parameters(module)
+        if self.link is not None:
+            self.link.detach(restore_hooks)
+        context.models.discard(self)
+        context.forget_schedules()
 
-    def _calls(self, module: nn.Module, is_item: bool, seen: set[nn.Module]) -> list[tuple[nn.Module, list[Weight]]]:
-        """Each module to hook, with its weights.
+    def _limits(self) -> Limits:
+        keeps = self.options.weight_cache and self.optimizer is not None
+        return Limits.read(self.config, self._element_size, keeps)
 
-        If the whole model stays cached, one pair of hooks does for a layer. Otherwise a weight could be dropped
-        before a loss that left the layer by a side door, such as an attribute, is done with it.
+    @torch.inference_mode(False)
+    def _adopt_new_params(self) -> None:
+        """In groups of neighbours."""
+        self._partitioned_so_far = partitions.partitioned_so_far()
+        cache, group = self.cache, None
+        for name, module in self.module.named_modules():
+            context.module_names[module] = name
+            stage3.watch_parameters(module, _on_access)
+            own = dict.fromkeys(filter(is_partitioned, own_parameters(module).values()))
+            new = [param for param in own if sharded_param_of(param) is None]
+            if not new:
+                continue
+            numel = sum(map(partitions.whole_numel, new))
+            if group is None or group.numel + numel > cache.limits.group:
+                group = ParamGroup(next(self._group_indices))
+            for param in new:
+                if param.requires_grad and self.optimizer is not None:
+                    self._accumulators.append(gradient_accumulator(param, partitions.whole_shape(param)))
+                sharded = ShardedParam(param, self, group, placeholder_class(param.__class__))
+                group.params.append(sharded)
+                cache.params.append(sharded)
+            group.numel += numel
+            cache.total += numel
+
+    def _modules_to_hook(
+        self, module: nn.Module, in_container: bool, seen: set[nn.Module]
+    ) -> list[tuple[nn.Module, list[ShardedParam]]]:
+        """Each with the weights that its call uses.
+
+        If the whole model stays unsharded, one pair of hooks does for a layer. Otherwise each module has its own: a
+        layer may keep a loss as an attribute, and backward would reach that without passing the layer's output.
         """
         if module in seen:
             return []
         seen.add(module)
-        called = type(module).forward is not nn.Module.forward
-        if called and is_item and self.cache.keeps_all:
-            weights = list(dict.fromkeys(weight for inner in module.modules() for weight in _own_weights(inner)))
-            if sum(weight.size for weight in weights) <= self.cache.limits.group:
-                return [(module, weights)] if weights else []
-        are_items = isinstance(module, _CONTAINERS)
-        inner_calls = [call for child in module.children() for call in self._calls(child, are_items, seen)]
-        own = _own_weights(module)
-        return [(module, own), *inner_calls] if called and (own or inner_calls or module is self.model) else inner_calls
-
-    def refresh(self) -> None:
-        """Before a pass. `zero.Init` may have run again, as it does in `resize_token_embeddings`."""
-        partitions.route_linear(_costs_nothing_to_hold)
-        if self._seen != partitions.partitioned_so_far():
-            self._seen = partitions.partitioned_so_far()
-            if any(partitions.is_partitioned(p) and weight_of(p) is None for p in self.model.parameters()):
-                self._adopt()  # the hooks stay, since one of them is running; an unhooked weight is found on access
+        has_forward = type(module).forward is not nn.Module.forward
+        if has_forward and in_container and self.cache.keeps_all:
+            params = sharded_params(module.parameters())
+            if sum(sharded.numel for sharded in params) <= self.cache.limits.group:
+                return [(module, params)] if params else []
+        inner = []
+        for child in module.children():
+            inner += self._modules_to_hook(child, isinstance(module, _CONTAINERS), seen)
+        own = sharded_params(own_parameters(module).values())
+        if has_forward and (own or inner or module is self.module):
+            return [(module, own), *inner]
+        return inner
 
 
-def runtime_of(model: nn.Module) -> Runtime | None:
-    weight = next(filter(None, map(weight_of, model.parameters())), None)
-    return None if weight is None else weight.cache.runtime
+def sharded_model_of(module: nn.Module) -> ShardedModel | None:
+    sharded = next(filter(None, map(sharded_param_of, module.parameters())), None)
+    return None if sharded is None else sharded.model
 
 
-def runtimes_within(model: nn.Module) -> list[Runtime]:
-    modules = model.modules() if traffic.caches else ()
-    return list(dict.fromkeys(weight.cache.runtime for module in modules for weight in _own_weights(module)))
+def sharded_models_in(module: nn.Module) -> list[ShardedModel]:
+    params = sharded_params(module.parameters()) if context.models else []
+    return list(dict.fromkeys(sharded.model for sharded in params))
 
 
-def _own_weights(module: nn.Module) -> list[Weight]:
-    return list(filter(None, map(weight_of, module._parameters.values())))
+def plan_method(model: nn.Module, name: str, around: Around, action: str) -> Iterator[Change]:
+    """Route the method `name`, wherever a sharded module has it, through `around(module, stock, ...)`."""
+    for path, module in model.named_modules():
+        if hasattr(type(module), name) and not is_wrapper(vars(module).get(name)) and sharded_model_of(module):
+            yield Change(path, action, functools.partial(wrap_method, module, name, functools.partial(around, module)))
 
 
-class _Before(Attachment):
-    def __init__(self, runtime: Runtime, weights: list[Weight]) -> None:
-        self._runtime, self._weights = runtime, weights
+class PreForward:
+    def __init__(self, model: ShardedModel, params: list[ShardedParam]) -> None:
+        self._model, self._params = model, params
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if not calls.state.stack:
-            self._runtime.refresh()
-        calls.enter(self._weights, self._runtime.cache)
+        if not context.running.stack:
+            self._model.refresh()
+        scheduler.pre_forward(self._params, self._model)
 
 
-class _After(Attachment):
-    @torch.compiler.disable
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        calls.leave(output)
+@torch.compiler.disable
+def post_forward(module: nn.Module, args: Any, output: Any) -> None:
+    scheduler.post_forward(output)
 
 
-def _costs_nothing_to_hold(param: Any) -> bool:
-    weight = weight_of(param)
-    return weight is not None and (weight.cache.keeps_all or weight.persistent or not torch.is_grad_enabled())
+def _linear(zero3_linear: Callable[..., Any], input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+    """torch's own is faster, but its graph keeps the unsharded weight alive until backward."""
+    sharded = sharded_param_of(weight)
+    if sharded is not None and (sharded.model.cache.keeps_all or sharded.persistent or not torch.is_grad_enabled()):
+        return native_linear(input, weight, bias)
+    return zero3_linear(input, weight, bias)
 
 
 def _on_access(param: Any) -> None:
     """A module may hand another's weight straight to a compiled kernel, which no placeholder would notice."""
-    if isinstance(param, Placeholder) and calls.state.stack and calls.current_kind():
-        calls.extend(weight_of(param))  # type: ignore[arg-type]
+    if isinstance(param, Placeholder) and context.running.stack and scheduler.current_kind():
+        scheduler.extend_call(param.zero3_shim_param)

@@ -56,6 +56,10 @@ class _SetAcceleratorOnImport:
         return spec
 
 
+def _always(answer: object) -> Any:
+    return lambda *args, **kwargs: answer
+
+
 def _accelerator() -> Any:
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
@@ -72,23 +76,15 @@ def _accelerator() -> Any:
         memory_allocated = memory_reserved = staticmethod(torch.accelerator.memory_allocated)
         max_memory_allocated = max_memory_reserved = staticmethod(torch.accelerator.max_memory_allocated)
         reset_peak_memory_stats = staticmethod(torch.accelerator.reset_peak_memory_stats)
+        is_synchronized_device = _always(False)
+        use_host_timers = is_fp16_supported = _always(True)
+        supported_dtypes = _always([torch.float, torch.half, torch.bfloat16])
+        memory_stats = _always({"num_alloc_retries": 0})
 
         def __init__(self) -> None:
             super().__init__()
             self._name = NAME
             self._communication_backend_name = BACKEND
-
-        def is_synchronized_device(self) -> bool:
-            return False
-
-        def use_host_timers(self) -> bool:
-            return True
-
-        def is_fp16_supported(self) -> bool:
-            return True
-
-        def supported_dtypes(self) -> list[torch.dtype]:
-            return [torch.float, torch.half, torch.bfloat16]
 
         def device_name(self, device_index: int | None = None) -> str:
             return NAME if device_index is None else f"{NAME}:{device_index}"
@@ -101,9 +97,6 @@ def _accelerator() -> Any:
 
         def on_accelerator(self, tensor: torch.Tensor) -> bool:
             return tensor.device.type == NAME
-
-        def memory_stats(self, device_index: int | None = None) -> dict[str, int]:
-            return {"num_alloc_retries": 0}
 
         def available_memory(self, device_index: int | None = None) -> int:
             return sim.mem_get_info(device_index)[0]

@@ -1,0 +1,1 @@
+"""`zero3-shim cluster`: checks that the nodes of a job agree and can talk."""

@@ -1,0 +1,44 @@
+"""Private names of transformers: the config that it has been told of, and what its loaders leave on a model."""
+
+from collections.abc import Container
+from typing import Any
+
+from torch import nn
+from transformers import modeling_utils
+from transformers.integrations import deepspeed as integration
+
+from zero3_shim.compat import sites
+
+# transformers 5 builds the whole model on the meta device; 4 puts only parameters there, if anything.
+BUILDS_ON_META = hasattr(modeling_utils.PreTrainedModel, sites.FILL_MISSING.attribute)
+LOADED_MARK = "_is_hf_initialized"  # transformers 5 sets it on each weight that it loads
+DTYPE_ARGUMENT = "dtype" if hasattr(modeling_utils, "_get_dtype") else "torch_dtype"
+
+
+def announced_config() -> dict[str, Any] | None:
+    """The ZeRO-3 config that TrainingArguments or accelerate has told transformers about."""
+    return integration.deepspeed_config() if integration.is_deepspeed_zero3_enabled() else None
+
+
+def was_loaded_on_meta(model: nn.Module) -> bool:
+    return BUILDS_ON_META and "_weight_conversions" in vars(model)
+
+
+def revision_of(model: Any) -> str | None:
+    return getattr(model.config, "_commit_hash", None)
+
+
+def name_in_model(model: nn.Module, key: str, names: Container[str]) -> tuple[str | None, bool]:
+    """Where the loader puts a checkpoint's `key`, and whether it changes more than the name."""
+    prefix = getattr(model, "base_model_prefix", "")
+    if transforms := getattr(model, "_weight_conversions", None):
+        from transformers.core_model_loading import WeightConverter, rename_source_key
+
+        renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        name, converter = rename_source_key(key, renamings, converters, prefix, names)
+        if name in names:
+            return name, converter is not None
+        return key if key in names else None, False
+    spellings = (key, f"{prefix}.{key}", key.removeprefix(f"{prefix}."))
+    return next((name for name in spellings if name in names), None), False

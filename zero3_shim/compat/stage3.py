@@ -1,0 +1,147 @@
+"""The parts of a running ZeRO-3 engine that the runtime drives: its module hooks and its optimizer."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero import parameter_offload
+from torch import Tensor, nn
+
+from zero3_shim.compat import partitions
+from zero3_shim.compat.tensors import set_gradient
+
+FLUSH_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+_SMALL_BUCKET = 2**24
+_ZeROOrderedDict: Any = getattr(parameter_offload, "ZeROOrderedDict", OrderedDict)
+
+
+def offload_of(engine: Any) -> Any:
+    """The owner of DeepSpeed's module hooks. In an engine that does not train, it is the optimizer itself."""
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+
+
+def remove_module_hooks(offload: Any) -> None:
+    offload.partition_all_parameters()
+    offload._remove_module_hooks()
+    offload.forward_hooks.clear()
+    offload.backward_hooks.clear()
+    for key, hook in list(offload.module._forward_hooks.items()):
+        if is_gathering_hook(hook):  # older releases keep no handle to this one
+            del offload.module._forward_hooks[key]
+
+
+def restore_module_hooks(offload: Any) -> None:
+    parameter_offload._inject_parameters(offload.module, _ZeROOrderedDict)
+    offload.setup_zero_stage3_hooks()
+
+
+def trace_checker(offload: Any) -> Any:
+    """In older releases, what compares the ranks' traces after each backward."""
+    return offload.get_param_coordinator(training=True) if hasattr(offload, "param_coordinators") else None
+
+
+def is_gathering_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", "") in ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx")
+
+
+class WatchedParameters(_ZeROOrderedDict):
+    """A module's `_parameters`. The engine replaces any that is not of its class."""
+
+    on_access: Callable[[Any], None]
+
+    def __getitem__(self, key: str) -> Any:
+        param: Any = OrderedDict.__getitem__(self, key)
+        if param is not None:
+            self.on_access(param)
+        return param
+
+
+def watch_parameters(module: nn.Module, on_access: Callable[[Any], None]) -> None:
+    watched = WatchedParameters(module, module._parameters.items())
+    watched.on_access = on_access
+    vars(module)["_parameters"] = watched
+
+
+def unwatch_parameters(module: nn.Module) -> None:
+    vars(module)["_parameters"] = OrderedDict(module._parameters.items())
+
+
+class Stage3Optimizer:
+    """One interface to the gradient bucket and the fp32 copy of every release's optimizer."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.stock = optimizer
+        self.params = {param.ds_id: param for group in optimizer.fp16_groups for param in group}
+        self._add = optimizer.reduce_ready_partitions_and_remove_grads
+        self._group_argument = (0,) if "i" in inspect.signature(self._add).parameters else ()
+        # Older releases overwrite on the first micro-step, add after it, and never clear an unused weight's gradient.
+        self._tracks_gradients = hasattr(optimizer, "_fill_missing_grad_partitions")
+
+    @classmethod
+    def of(cls, engine: Any) -> "Stage3Optimizer | None":
+        return None if offload_of(engine) is engine.optimizer else cls(engine.optimizer)
+
+    def defers_reduction(self) -> bool:
+        """Inside `engine.coalesce_grad_reduction()`, gradients stay on their parameters."""
+        return getattr(self.stock, "_coalesce_grad_reduction", False)
+
+    def hook_leaves_by_parameter(self) -> None:
+        """A leaf reduces when its inputs get gradients: before its weights have theirs, if the inputs need none."""
+
+        def ready(param: Any) -> None:
+            self.stock.reduce_ready_partitions_and_remove_grads(param)
+
+        for handle in getattr(self.stock, "_leaf_module_hooks", []):
+            handle.remove()
+        for params in getattr(self.stock, "leaf_parameters", {}).values():
+            trained = [param for param in params if param.requires_grad]
+            self.stock._grad_acc_hooks += [param.register_post_accumulate_grad_hook(ready) for param in trained]
+
+    def ignore_gradients(self) -> None:
+        """Its gradient hooks outlive it, unless it is destroyed, and in older releases even then."""
+        self.stock.reduce_ready_partitions_and_remove_grads = lambda *args: None
+
+    def reduce_scatter(self, params: Sequence[Any], gradients: Iterable[Tensor], again: bool) -> None:
+        """Average `gradients` over the ranks, into the shards. `again` if this backward pass already reduced these."""
+        stock = self.stock
+        saved = stock.micro_step_id, stock.contiguous_gradients
+        stock.micro_step_id = max(stock.micro_step_id, again)
+        # A reduce-scatter packs the gradients anyway, so a copy in the bucket would only free them a little sooner.
+        if stock.reduce_scatter and stock.reduce_bucket_size <= _SMALL_BUCKET:
+            stock.contiguous_gradients = False
+        for param, gradient in zip(params, gradients, strict=True):
+            set_gradient(param, gradient)
+            self._add(param, *self._group_argument)
+        if hasattr(stock, "ipg_buckets"):
+            for dtype in sorted(stock.ipg_buckets, key=str):
+                getattr(stock, FLUSH_BUCKET)(dtype)
+        else:
+            getattr(stock, FLUSH_BUCKET)()
+        stock.micro_step_id, stock.contiguous_gradients = saved
+
+    def account_for_unused(self, params: Sequence[Any]) -> None:
+        """Give a zero gradient, with no communication, to weights that no rank used in this backward pass."""
+        for param in () if self._tracks_gradients else params:
+            zeros = torch.zeros(param.partition_numel(), dtype=param.dtype, device=param.device)
+            set_gradient(param, zeros)
+            self.stock.partition_grads([param], [zeros])
+
+    def update_master(self, param: Any, whole: Tensor) -> None:
+        """Put a written weight into the fp32 copy, where it changed: the rest keeps its extra precision."""
+        if param.ds_id not in self.params:
+            return
+        has_accessors = hasattr(self.stock, "set_local_hp_param")  # these also reach a copy on NVMe
+        if has_accessors:
+            master = self.stock.get_local_fp32_param(param)
+        else:
+            group, offset, size = self.stock.grad_position[self.stock.get_param_id(param)]
+            master = self.stock.fp32_partitioned_groups_flat[group].data.narrow(0, offset, size)
+        if master is None:
+            return
+        shard = whole.flatten()[partitions.shard_range(param)].to(master.device)
+        part = master.data[: len(shard)]
+        part.copy_(torch.where(part.to(shard.dtype) == shard, part, shard.to(part.dtype)))
+        if has_accessors:
+            self.stock.set_local_hp_param(master, param)

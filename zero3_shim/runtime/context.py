@@ -1,0 +1,97 @@
+"""All of the shim's state in this process."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from zero3_shim.interpose import Registry
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from zero3_shim.reporting import Record
+    from zero3_shim.runtime.model import ShardedModel
+    from zero3_shim.runtime.param import ShardedParam
+    from zero3_shim.runtime.scheduler import Call
+    from zero3_shim.runtime.sync.protocol import Coordinator
+
+
+class PassKind(enum.Enum):
+    FORWARD = "forward"
+    EVALUATION = "evaluation"  # a forward with gradients off
+    GENERATE = "generate"
+    BACKWARD = "backward"
+
+
+@dataclass
+class Pass:
+    """One for all models: a teacher may run inside a student's forward, and backward has a thread of its own."""
+
+    kind: PassKind | None = None  # never BACKWARD, which only autograd can tell
+    models: dict[ShardedModel, None] = field(default_factory=dict)  # that it has used
+    wraps: Registry = field(default_factory=Registry)  # undone when it ends
+    stack: list[Call] = field(default_factory=list)  # calls that are in their forward
+    in_backward: list[Call] = field(default_factory=list)
+    recomputed: list[Call] = field(default_factory=list)  # by a checkpoint, whose backward is about to run
+    backward_ids: set[int] = field(default_factory=set)  # of the backward passes whose end is being watched
+
+
+class Context:
+    """It holds models weakly, and facts about a module beside it: a model with nothing to fix stays as it was."""
+
+    def __init__(self) -> None:
+        self.clock = itertools.count()  # orders calls
+        self.coordinators_started = 0  # so that each has keys of its own in the store
+        self._clear()
+
+    def _clear(self) -> None:
+        self.wraps = Registry()
+        self.patched: WeakKeyDictionary[nn.Module, Record] = WeakKeyDictionary()
+        self.filled_in: set[tuple[str, Any]] = set()  # (key, value) of each "auto" that a front end has filled in
+
+        self.load_checked: WeakSet[nn.Module] = WeakSet()  # later changes to these are the user's
+        self.devices: WeakKeyDictionary[nn.Module, torch.device] = WeakKeyDictionary()  # for what they store later
+        self.fp32_buffers: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()  # before a cast
+        self.module_names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self.saved_by_trainer: WeakSet[nn.Module] = WeakSet()
+
+        self.models: WeakSet[ShardedModel] = WeakSet()
+        self.params: WeakValueDictionary[int, ShardedParam] = WeakValueDictionary()  # by DeepSpeed's id
+        self.lazy_storages: WeakValueDictionary[tuple[int, bool], Any] = WeakValueDictionary()
+        self.running = Pass()
+        self.coordinator: Coordinator | None = None  # it holds the recorded schedules
+        self.copy_stream: Any = None  # for offloaded shards
+        self.copy_events: deque[Any] = deque()
+        self.saving = False
+        self.placeholders_are_empty = False  # while DeepSpeed saves or loads a checkpoint
+
+    def reset(self) -> None:
+        """Abandon the running pass, as after an exception or Ctrl-C."""
+        running, self.running = self.running, Pass()
+        for call in [*running.stack, *running.in_backward, *running.recomputed]:
+            for sharded in call.params:
+                sharded.release()
+        running.wraps.close()
+
+    def forget_schedules(self) -> None:
+        if self.coordinator is not None:
+            self.coordinator.schedules.clear()
+
+    def close(self) -> None:
+        """Hand every model back to DeepSpeed, and undo every wrap. All ranks must call it."""
+        for model in list(self.models):
+            model.remove(restore_hooks=True)
+        self.reset()
+        if self.coordinator is not None and self.coordinator.usable:
+            self.coordinator.close()
+        self.wraps.close()
+        self._clear()
+
+
+context = Context()

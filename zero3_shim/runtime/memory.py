@@ -1,0 +1,122 @@
+"""Which of a model's weights stay unsharded on this rank, and how much free memory they may borrow."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from zero3_shim.compat import partitions
+from zero3_shim.compat.tensors import version_of
+from zero3_shim.runtime.param import ParamGroup, ShardedParam, ShardedState, start_all_gathers, still_sharded
+from zero3_shim.runtime.prefetch import Prefetcher
+from zero3_shim.runtime.sizes import Limits
+
+# Unsharding once for `generate()` may take this share of the memory that is free; the rest is for its KV cache.
+_SHARE_OF_FREE_MEMORY = 1 / 3
+
+
+class WeightCache:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.prefetcher = Prefetcher()
+        self.params: list[ShardedParam] = []
+        self.total = 0  # elements in the model
+        self.numel = 0  # elements unsharded, persistent weights aside
+        self.model_fits: bool | None = None  # in every rank's free memory; None until measured
+        self.borrowing = False
+        self._recent: dict[ParamGroup, None] = {}  # least recently used first
+        self._on_demand: list[ShardedParam] = []
+
+    @property
+    def budget(self) -> int:
+        return self.total if self.borrowing else self.limits.kept
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.total <= self.limits.kept
+
+    def plan_unshard(self, params: Sequence[ShardedParam], backward: bool) -> tuple[list[ShardedParam], ...]:
+        """What to all-gather now for a call on `params`, and what to prefetch."""
+        groups = dict.fromkeys(each.group for each in params if not each.persistent or each.unsharded is None)
+        advanced = False
+        for group in groups:
+            self._recent.pop(group, None)
+            self._recent[group] = None
+            advanced |= self.prefetcher.advance(group, backward, self.limits)
+        needed = dict.fromkeys(sharded.group for sharded in still_sharded(params))
+        upcoming = [group for group in self.prefetcher.upcoming if group not in groups] if advanced else []
+        wanted = _still_sharded_in(needed), _still_sharded_in(upcoming)
+        # What was in use when these were prefetched could not be resharded then.
+        self.trim(max(self.budget, self.limits.working), keep=self.prefetcher.upcoming)
+        return wanted
+
+    def all_gather(self, params: Sequence[ShardedParam], on_demand: bool) -> None:
+        """Weights that are unsharded on demand stay only until the next all-gather."""
+        for sharded in self._on_demand:
+            if not sharded.persistent and sharded not in params:
+                sharded.reshard()
+        self._on_demand = still_sharded(params) if on_demand else []
+        groups = dict.fromkeys(sharded.group for sharded in params)
+        if not on_demand:
+            incoming = sum(sharded.numel for sharded in still_sharded(params) if not sharded.persistent)
+            self.trim(max(self.budget, self.limits.working) - incoming, keep=[*groups, *self.prefetcher.upcoming])
+        self._recent.update(groups)
+        self.prefetcher.cancel_nvme_reads(except_for=params)
+        start_all_gathers(params)
+
+    def trim(self, numel: int, keep: Sequence[ParamGroup] = ()) -> None:
+        if self.numel <= numel:
+            return
+        for group in list(self._recent):
+            evictable = [sharded for sharded in group.params if not sharded.persistent]
+            if group not in keep and not any(sharded.users for sharded in evictable):
+                self.reshard(evictable)
+                del self._recent[group]
+            if self.numel <= numel:
+                return
+
+    def finish_pass(self, backward_follows: bool = False) -> None:
+        """Leave no all-gather running, and no more unsharded than may be kept."""
+        self.prefetcher.cancel_nvme_reads()
+        self.prefetcher.restart()
+        for sharded in self.params:
+            if sharded.handle is not None:
+                sharded.handle.wait()
+        # Backward begins with the group that forward ended with, and stock DeepSpeed keeps that whatever its size.
+        last = list(self._recent)[-1:] if backward_follows and self.limits.kept else []
+        self.trim(self.budget, keep=last)
+
+    def reshard(self, params: Iterable[ShardedParam]) -> None:
+        self.prefetcher.cancel_nvme_reads()
+        for sharded in params:
+            sharded.reshard()
+
+    def reshard_stale(self) -> None:
+        """Code that knows ZeRO-3 may have written to a shard."""
+        cached = [sharded for sharded in self.params if sharded.state is ShardedState.CACHED]
+        self.reshard([each for each in cached if version_of(partitions.shard_of(each.param)) != each.shard_version])
+
+    def digest(self) -> int:
+        return hash(tuple(sharded.id for sharded in self.params if sharded.state is not ShardedState.SHARDED))
+
+    def measure_free_memory(self) -> None:
+        """All ranks must call it."""
+        accelerator, device = get_accelerator(), partitions.compute_device()
+        free = accelerator.available_memory() if hasattr(accelerator, "available_memory") else 0
+        if device.type == "cpu":  # the ranks of a host share its memory
+            free //= dist.get_world_size()
+        else:
+            free += accelerator.memory_reserved() - accelerator.memory_allocated()
+        least = torch.tensor(float(free), device=device)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        allowed = not self.limits.live_is_users or self.total <= self.limits.live
+        needed = sum(sharded.nbytes for sharded in self.params)
+        self.model_fits = allowed and needed <= least.item() * _SHARE_OF_FREE_MEMORY
+
+    def stop_borrowing(self) -> None:
+        self.model_fits, self.borrowing = None, False
+
+
+def _still_sharded_in(groups: Iterable[ParamGroup]) -> list[ShardedParam]:
+    return still_sharded(sharded for group in groups for sharded in group.params)

@@ -1,0 +1,49 @@
+"""Which groups to all-gather before they are needed, from the order in which the last pass needed them."""
+
+from collections.abc import Sequence
+
+from zero3_shim.compat import partitions
+from zero3_shim.runtime.param import ParamGroup, ShardedParam
+from zero3_shim.runtime.sizes import Limits
+
+
+class Prefetcher:
+    def __init__(self) -> None:
+        self.upcoming: list[ParamGroup] = []
+        self._needed: dict[ParamGroup, None] = {}  # so far in this pass, in order
+        self._next_forward: dict[ParamGroup, ParamGroup] = {}
+        self._next_backward: dict[ParamGroup, ParamGroup] = {}
+        self._nvme_reads: list[ShardedParam] = []
+
+    def restart(self) -> None:
+        self._needed.clear()
+        self.upcoming = []
+
+    def advance(self, group: ParamGroup, backward: bool, limits: Limits) -> bool:
+        """Note that `group` is needed. True if that is news, and `upcoming` now holds the groups that follow it."""
+        if group in self._needed:
+            return False
+        successors = self._next_backward if backward else self._next_forward
+        if self._needed:
+            successors[next(reversed(self._needed))] = group
+        self._needed[group] = None
+        self.upcoming, numel = [], 0
+        following = successors.get(group)
+        while following is not None and following not in self.upcoming and numel < limits.prefetch:
+            numel += following.numel
+            # The very next group may be larger than the prefetch limit.
+            if group.numel + numel > limits.live or (self.upcoming and numel > limits.prefetch):
+                break
+            self.upcoming.append(following)
+            following = successors.get(following)
+        return True
+
+    def start_nvme_reads(self, params: Sequence[ShardedParam]) -> None:
+        """NVMe shards are only read ahead: an all-gather would have to wait for the disk."""
+        started = set(map(id, partitions.start_nvme_reads([sharded.param for sharded in params])))
+        self._nvme_reads += [sharded for sharded in params if id(sharded.param) in started]
+
+    def cancel_nvme_reads(self, except_for: Sequence[ShardedParam] = ()) -> None:
+        if self._nvme_reads:
+            partitions.cancel_nvme_reads([sharded.param for sharded in self._nvme_reads if sharded not in except_for])
+            self._nvme_reads = []

@@ -1,0 +1,64 @@
+"""Collects whole gradients as backward produces them, and has the ranks reduce-scatter the same ones together."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zero3_shim.compat import partitions
+from zero3_shim.compat.stage3 import Stage3Optimizer
+from zero3_shim.compat.tensors import without_subclasses
+from zero3_shim.runtime import collectives, scheduler
+from zero3_shim.runtime.observe import profiled
+from zero3_shim.runtime.param import ShardedParam
+
+
+class GradientReducer:
+    def __init__(self, optimizer: Stage3Optimizer, bucket_numel: int, guarded: bool) -> None:
+        self._optimizer, self._bucket_numel, self._guarded = optimizer, bucket_numel, guarded
+        self._pending: dict[int, Tensor] = {}
+        self._pending_numel = 0
+        self._reduced: set[int] = set()  # in this backward pass
+        self.reduced_any = False  # in the last one
+
+    def collect(self, param: Any) -> None:
+        with without_subclasses():
+            gradient, param.grad = param.grad, None
+        if gradient is None:
+            return
+        param_id = partitions.id_of(param)
+        if param_id in self._pending:  # a reentrant checkpoint delivers a shared weight's gradient in parts
+            self._pending[param_id] += gradient
+            return
+        # A full bucket waits for the next gradient: by then the weight that filled it can be resharded.
+        if self._pending and self._pending_numel + gradient.numel() > self._bucket_numel:
+            self._ask(last=False)
+        self._pending[param_id] = gradient
+        self._pending_numel += gradient.numel()
+
+    def finish_backward(self) -> None:
+        scheduler.finish_pass()
+        while not self._ask(last=True):
+            pass
+        unused = [param for param_id, param in self._optimizer.params.items() if param_id not in self._reduced]
+        with without_subclasses():
+            self._optimizer.account_for_unused(unused)
+        self.reduced_any, self._reduced = bool(self._reduced), set()
+
+    def reduce_scatter(self, params: list[ShardedParam]) -> None:
+        """What some rank asked for. Ranks with different gradients ask for more than one bucket between them."""
+        for again in (True, False):
+            if chosen := [sharded for sharded in params if (sharded.id in self._reduced) == again]:
+                with profiled("reduce"), without_subclasses():
+                    self._optimizer.reduce_scatter([each.param for each in chosen], map(self._take, chosen), again)
+        self._reduced.update(sharded.id for sharded in params)
+
+    def _ask(self, last: bool) -> bool:
+        with collectives.coordinator().guarded(self._guarded) as ranks:
+            return ranks.reduce(sorted(self._pending), last)
+
+    def _take(self, sharded: ShardedParam) -> Tensor:
+        if sharded.id not in self._pending:
+            return torch.zeros(sharded.shape, dtype=sharded.empty.dtype, device=sharded.empty.device)
+        self._pending_numel -= sharded.numel
+        return self._pending.pop(sharded.id).contiguous()

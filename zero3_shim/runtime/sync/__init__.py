@@ -1,0 +1,1 @@
+"""The rank protocol: how ranks agree on each collective, and what happens when they cannot."""

@@ -1,0 +1,18 @@
+"""Text for a terminal."""
+
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a user's file cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def aligned(rows: Sequence[Sequence[str]], least_width: int = 0) -> list[str]:
+    """The lines of a table. They never wrap, so that a row can be found in a log."""
+    widths = [max(least_width, *map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
