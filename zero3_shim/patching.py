@@ -48,9 +48,9 @@ FIXES = {
     "placement": Fix(Moment.ANY, placement.plan, "made buffers and attributes follow the device"),
     "device_map": Fix(Moment.BEFORE_ENGINE, device_map.plan, "made inputs follow the device map"),
     "exact_state": Fix(Moment.ANY, exact_state.plan, "restored rounded fp32 state"),
-    "weight_dtype": Fix(Moment.ENGINE_STARTING, weight_dtype.plan, "cast new weights to the training type"),
+    "weight_dtype": Fix(Moment.ENGINE_STARTING, weight_dtype.plan, "let fp32 weights work beside 16-bit ones"),
     "reduce_bucket": Fix(Moment.ENGINE_STARTING, sizes.plan_reduce_bucket, 'enlarged the "auto" reduce bucket'),
-    "gathering": Fix(Moment.PATCH | Moment.ENGINE_RUNNING, takeover.plan, "took over DeepSpeed's scheduling"),
+    "gathering": Fix(Moment.ANY, takeover.plan, "took over DeepSpeed's scheduling"),
     # These build on gathering.
     "generation": Fix(Moment.ANY, generation.plan, "let each rank generate to its own length"),
     "saving": Fix(Moment.ANY, saving.plan, "made saves whole"),
@@ -93,6 +93,7 @@ def from_pretrained(cls: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
     if not callable(getattr(cls, "from_pretrained", None)):
         raise TypeError(f"zero3_shim.from_pretrained takes a model class, such as AutoModelForCausalLM, not {cls!r}")
     loaded = checked.load(functools.partial(cls.from_pretrained, name, *args), kwargs)
+    context.just_loaded.add(checked.model_in(loaded))
     patch(checked.model_in(loaded))
     return loaded
 
@@ -143,10 +144,11 @@ def _start_engine(construct: Callable[..., None], engine: Any, *args: Any, **kwa
         return construct(engine, *args, **kwargs)
     (model, config), record = arguments, records[0]
     record.skip = record.skip.union(*(other.skip for other in records))
-    takeover.hand_back(model)
+    takeover.before_engine(model)
     _apply(Target(model, Moment.ENGINE_STARTING, record.skip, config=config), record)
     construct(engine, *args, **kwargs)
     _apply(Target(model, Moment.ENGINE_RUNNING, record.skip, engine=engine), record)
+    takeover.after_engine(model)
 
 
 def _records_in(model: nn.Module) -> list[Record]:

@@ -24,6 +24,7 @@ from harness import (
 from torch import nn
 
 import zero3_shim
+from zero3_shim.buffers import placement, roaming
 from zero3_shim.rehearse.ranks import RanksFailed, run_ranks
 
 pytestmark = pytest.mark.stacks
@@ -180,6 +181,35 @@ def test_what_belongs_on_the_cpu_stays_there():
         return {t.device.type for t in (model.state, model.cpu_totals, model.seen[0], model.last)}
 
     assert run_ranks(job) == [{"cpu"}] * 2
+
+
+@pytest.mark.parametrize("use", [lambda bank: bank.mean(), lambda bank: bank[:2]], ids=["a number", "a small part"])
+def test_a_large_table_stays_on_the_cpu_when_little_of_it_is_used(use):
+    class Bank(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.bank = torch.from_numpy(np.ones(100, "f"))
+
+        def forward(self, x):
+            return super().forward(x * use(self.bank))
+
+    def job():
+        placement.LARGE = roaming.LARGE = 100
+        model = zero3_shim.patch(partitioned(Bank, ds_config()))
+        start_engine(model, ds_config())(torch.ones(2, device=device()))
+        return model.bank.device.type
+
+    assert run_ranks(job) == ["cpu"] * 2
+
+
+def test_under_ddp_each_rank_keeps_its_attributes():
+    def job():
+        model = nn.Linear(2, 2).to(device())
+        model.seen = torch.tensor([torch.distributed.get_rank()], device=device())
+        nn.parallel.DistributedDataParallel(zero3_shim.patch(model))(torch.ones(2, device=device()))
+        return model.seen.item()
+
+    assert run_ranks(job) == [0, 1]
 
 
 def test_a_rebuilt_cache_moves_once():

@@ -78,7 +78,7 @@ def load_both_ways(cls, folder, config=None, world_size=2, **options):
     def load(loader, seed):
         model, info = seeded(lambda: loader(folder, output_loading_info=True, **options), seed)
         keys = {kind: sorted(map(str, info[f"{kind}_keys"])) for kind in ("missing", "unexpected", "mismatched")}
-        return state_of(model), keys, [param.numel() for param in model.parameters()]
+        return state_of(model), keys, [param.untyped_storage().nbytes() for param in model.parameters()]
 
     expected, keys, _ = run_alone(lambda: load(cls.from_pretrained, 0))
     patched = lambda *args, **kwargs: zero3_shim.from_pretrained(cls, *args, **kwargs)  # noqa: E731

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import needs, seeded, tiny_lm
+from harness import lora, needs, seeded, tiny_lm
 from safetensors.torch import load_file
 from test_loading import Table, TableConfig, load_both_ways, on_ranks, saved, state_of
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -34,11 +34,35 @@ def test_a_buffer_that_the_user_wrote_is_left_alone(tmp_path):
     def load():
         loaded, built = Table.from_pretrained(tmp_path), Table(TableConfig())
         loaded.ramp.fill_(5)
-        built.ramp = torch.full((7,), 5.0)
-        return [zero3_shim.patch(model).ramp.tolist() for model in (loaded, built)]
+        replaced, through_data = Table.from_pretrained(tmp_path), Table.from_pretrained(tmp_path)
+        built.ramp, replaced.ramp = torch.full((7,), 5.0), torch.full((7,), 5.0)
+        through_data.ramp.data.fill_(5)
+        return [zero3_shim.patch(model).ramp.tolist() for model in (loaded, built, replaced, through_data)]
 
     saved(lambda: Table(TableConfig()), tmp_path)
-    assert run_alone(load) == [[5] * 7] * 2
+    assert run_alone(load) == [[5] * 7] * 4
+
+
+@needs(transformers=">=5")
+def test_from_pretrained_repairs_a_buffer_whatever_its_memory_held(tmp_path):
+    def load():
+        empty_like = torch.empty_like
+        torch.empty_like = lambda *args, **kwargs: torch.ones_like(empty_like(*args, **kwargs))
+        return zero3_shim.from_pretrained(Table, tmp_path).ramp.tolist()
+
+    saved(lambda: Table(TableConfig()), tmp_path)
+    assert run_alone(load) == torch.linspace(1, 2, 7).tolist()
+
+
+def test_adapters_do_not_make_a_model_custom(tmp_path):
+    def load():
+        model = lora(AutoModelForCausalLM.from_pretrained(tmp_path))
+        rotary = next(module for module in model.modules() if hasattr(module, "inv_freq"))
+        rotary.inv_freq = torch.zeros_like(rotary.inv_freq)
+        return repairs(zero3_shim.patch(model)), rotary.inv_freq.any().item()
+
+    saved(tiny_lm, tmp_path)
+    assert run_alone(load) == ([], False)
 
 
 @pytest.mark.stacks

@@ -161,4 +161,4 @@ def test_profiler_ranges_and_the_debug_log(caplog):
     ranges, log = run_ranks(job)[0]
     names = ("unshard", "all_gather", "wait_for_all_gather", "reduce", "wait_for_ranks")
     assert ranges == {f"zero3_shim::{name}" for name in names}
-    assert all(words in log for words in ("this rank asked for", "all-gather (forward)", "reduce-scatter of"))
+    assert all(words in log for words in ("this rank asked for", "unshard (forward)", "reduce-scatter of"))

@@ -77,7 +77,7 @@ def test_different_experts():
     batches = walks([[0], [1]], [[2], [0]], [[1], [1]])
     check_training(Maze, small(), batches)
     with pytest.raises((RanksFailed, AssertionError)):
-        check_training(Maze, small(), batches, patch=False, timeout=8)
+        check_training(Maze, small(), batches, skip=["rank_guard"], timeout=8)
 
 
 @pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 150))])
@@ -186,6 +186,23 @@ def test_generate_to_different_lengths(sizes, engine):
     assert run_ranks(job) == [generate(seeded(tiny_lm), index, "cpu") for index in (0, 1)]
 
 
+@needs(deepspeed=">=0.20")
+@pytest.mark.parametrize("skip", [[], ["generation"]])
+def test_a_finished_rank_generates_no_more_unless_it_is_told_to(skip):
+    def job():
+        announced = transformers.integrations.HfDeepSpeedConfig(ds_config())
+        model, calls = zero3_shim.patch(partitioned(tiny_lm, ds_config()), skip), []
+        model.register_forward_hook(lambda *_: calls.append(announced))
+        counts = []
+        for options in ({}, {"synced_gpus": True}):
+            tokens = dict.fromkeys(["min_new_tokens", "max_new_tokens"], 2 + 4 * rank())
+            model.generate(torch.tensor([[5, 9]], device=device()), **tokens, **options)
+            counts.append(len(calls) - sum(counts))
+        return counts
+
+    assert run_ranks(job)[0] == [6 if skip else 2, 6]
+
+
 @slow_on_older_stacks
 def test_a_slow_rank_and_a_lone_evaluation_are_not_divergence():
     batches = walks([[0, 1], [0, 1]], [[0, 1], [0, lambda: time.sleep(4), 1]])
@@ -220,6 +237,24 @@ def own_collective():
     total.item()
 
 
+def collective_in_a_branch(engine, x):
+    engine.backward(engine(x, [0, own_collective, 1] if rank() else [0, 1]))
+
+
+def collective_in_a_replayed_pass(engine, x):
+    for step in range(5):
+        engine.backward(engine(x, [0, hangs_in_a_collective, 1] if rank() and step == 4 else [0, 1]))
+        engine.step()
+
+
+def hangs_in_a_collective():
+    dist.barrier()
+
+
+def writes_alone(engine, x):
+    own_collective() if rank() else nn.init.zeros_(engine.module.door.weight)
+
+
 def skips_backward(engine, x):
     loss = engine(x, [0, 1])
     if rank() == 0:
@@ -230,11 +265,12 @@ def skips_backward(engine, x):
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        (lambda engine, x: engine(x, [0, own_collective, 1] if rank() else [0, 1]), r"rank 1 was in .*all_reduce\(\)"),
-        (lambda engine, x: own_collective() if rank() else engine(x, [2]), r"rank 0 was in door \(Linear\)"),
+        (collective_in_a_branch, r"rank 1 was in .*all_reduce\(\)"),
+        (collective_in_a_replayed_pass, r"rank 1 began a collective that rank 0 did not"),
+        (writes_alone, r"rank 0 was at a write to a partitioned weight"),
         (skips_backward, r"(?s)backward passes.*rank 1 was at the optimizer step"),
     ],
-    ids=["collective in a branch", "forward against collective", "skipped backward"],
+    ids=["collective in a branch", "in a replayed pass", "a write on one rank", "skipped backward"],
 )
 @slow_on_older_stacks
 def test_what_cannot_be_reconciled_is_named_on_every_rank(step, expected):

@@ -28,7 +28,7 @@ from torch import nn
 
 import zero3_shim
 from zero3_shim import simulator
-from zero3_shim.compat.groups import WorldBackends
+from zero3_shim.compat.groups import Backends
 from zero3_shim.patching import SKIPPABLE
 from zero3_shim.rehearse.parity import Outcome, train_plain
 from zero3_shim.rehearse.ranks import RanksFailed, run_alone, run_ranks
@@ -150,7 +150,7 @@ def collectives_per_step(config, wrap, skip):
 
     class Count(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            counts.append(WorldBackends().collectives_started())
+            counts.append(Backends().started()[1])
 
     model = wrap(partitioned(lambda: tiny_lm(num_hidden_layers=6), ds_config()))
     model._transformers_zero3_init_used = True
@@ -216,7 +216,7 @@ def test_generate_gathers_once_only_if_every_rank_has_room(capacities):
             model.generate(
                 torch.ones(1, 2, dtype=torch.long, device=device()), min_new_tokens=tokens, max_new_tokens=tokens
             )
-            counts.append(WorldBackends().collectives_started())
+            counts.append(Backends().started()[1])
         return counts[2] - counts[1] > counts[1] - counts[0]
 
     assert run_ranks(job) == [capacities[1] < 10**9] * 2

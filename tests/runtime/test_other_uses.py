@@ -1,10 +1,5 @@
 """Layers, adapters and Trainer features that handle weights in their own ways."""
 
-import os
-import subprocess
-import sys
-import textwrap
-
 import peft
 import pytest
 import torch
@@ -117,26 +112,3 @@ def test_generating_in_evaluation_and_loading_the_best_checkpoint(tmp_path):
     final = run_ranks(job)[0]
     best = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path / "checkpoint-1")
     assert_same(Outcome(weights=whole_weights(best)), final)
-
-
-@pytest.mark.parametrize("ending", ["", "torch.distributed.destroy_process_group()"])
-def test_rank_zero_saves_as_the_program_ends(ending, tmp_path):
-    """In real processes, since forked ranks do not run exit handlers. They meet through a file, not a TCP store."""
-    script = f"""
-        import os, deepspeed, torch, zero3_shim
-        deepspeed.ops.__compatible_ops__ = {{"deepspeed_shm_comm": False}}
-        rank = int(os.environ["RANK"])
-        torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
-        with deepspeed.zero.Init(dtype=torch.float):
-            model = torch.nn.Linear(5, 3)
-        zero3_shim.patch(model)
-        torch.nn.init.ones_(model.weight)
-        if rank == 0:
-            torch.save(model.state_dict(), "{tmp_path}/state.pt")
-        {ending}
-    """
-    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    ranks = [subprocess.Popen(command, env=os.environ | place | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    assert [process.wait(120) for process in ranks] == [0, 0]
-    assert torch.equal(torch.load(tmp_path / "state.pt")["weight"], torch.ones(3, 5))

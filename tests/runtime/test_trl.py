@@ -1,5 +1,7 @@
 """TRL gathers weights for itself in places; that keeps working on a patched model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -13,9 +15,11 @@ from zero3_shim.rehearse.ranks import run_alone, run_ranks
 from zero3_shim.rehearse.trainer import training_arguments
 
 trl = pytest.importorskip("trl") if transformers.__version__ >= "5" else pytest.skip("TRL", allow_module_level=True)
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer  # noqa: E402
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer  # noqa: E402
+from trl.experimental.gkd import GKDConfig, GKDTrainer  # noqa: E402
 from trl.models import unwrap_model_for_generation  # noqa: E402
 
+CONFIGS = Path(__file__).parents[2] / "configs"
 TEXTS = [" ".join(f"w{(7 * row + 3 * column) % 60 + 3}" for column in range(5)) for row in range(12)]
 
 
@@ -59,6 +63,55 @@ def test_trainers(method, adapters, tmp_path):
     assert_same(expected, run_ranks(lambda: train(method, adapters, str(tmp_path / "zero3")))[0], 0.01)
     sizes = [next((tmp_path / run).glob("*.safetensors")).stat().st_size for run in ("plain", "zero3")]
     assert sizes[0] == sizes[1]
+
+
+def with_second_model(method, patch, folder):
+    """Under the reference config as shipped. Returns the losses and the policy's weights."""
+    settings = {"deepspeed": str(CONFIGS / "zero3.json"), "bf16": False, "max_steps": 2, "logging_steps": 1}
+    settings |= {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 2, "seed": 0}
+    kind, extra = {
+        "dpo": (DPOConfig, {}),
+        "grpo": (GRPOConfig, {"beta": 0.1, "num_generations": 2, "max_completion_length": 3}),
+        "gkd": (GKDConfig, {"lmbda": 0.0, "max_new_tokens": 3}),
+    }[method]
+    arguments = training_arguments(folder / "run", kind, **settings, **extra)
+    words, pairs = tokenizer(), list(zip(TEXTS[:4], TEXTS[4:8], strict=True))
+    words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+
+    def load(cls=transformers.AutoModelForCausalLM, name="policy"):
+        model = cls.from_pretrained(folder / name)
+        return zero3_shim.patch(model) if patch else model
+
+    policy = load()
+    if method == "dpo":
+        rows = [{"prompt": prompt, "chosen": f" {answer}", "rejected": " w9"} for prompt, answer in pairs]
+        trainer = DPOTrainer(policy, load(), arguments, train_dataset=Dataset.from_list(rows), processing_class=words)
+    elif method == "grpo":
+        reward = load(transformers.AutoModelForSequenceClassification, "reward")
+        options = {"train_dataset": Dataset.from_dict({"prompt": TEXTS[:4]}), "reward_processing_classes": [words]}
+        trainer = GRPOTrainer(policy, reward, arguments, processing_class=words, **options)
+    else:
+        rows = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in pairs]
+        data = Dataset.from_dict({"messages": rows})
+        trainer = GKDTrainer(policy, load(name="teacher"), arguments, train_dataset=data, processing_class=words)
+    initial = whole_weights(policy)
+    trainer.train()
+    return Outcome([row["loss"] for row in trainer.state.log_history[:2]], whole_weights(policy), initial)
+
+
+@pytest.mark.parametrize("method", ["dpo", "grpo", "gkd"])
+def test_a_patched_reference_reward_or_teacher_model(method, tmp_path):
+    def save():
+        policy = seeded(lambda: tiny_lm(pad_token_id=0))
+        policy.save_pretrained(tmp_path / "policy")
+        seeded(tiny_lm, 1).save_pretrained(tmp_path / "teacher")
+        policy.config.num_labels = 1
+        transformers.AutoModelForSequenceClassification.from_config(policy.config).save_pretrained(tmp_path / "reward")
+
+    run_alone(save)
+    stock, patched = (run_ranks(lambda p=patch: with_second_model(method, p, tmp_path))[0] for patch in (False, True))
+    assert any(not torch.equal(stock.weights[name], start) for name, start in stock.initial.items())
+    assert_same(stock, patched, 0.01)
 
 
 def test_unwrapping_for_generation():

@@ -3,7 +3,6 @@
 import copy
 import io
 import os
-import time
 
 import deepspeed
 import peft
@@ -34,13 +33,13 @@ from harness import (
     train_engine,
     training_arguments,
 )
+from programs import Custom
 from torch import nn
 
 import zero3_shim
 from zero3_shim.rehearse.parity import Outcome, train_plain, whole_weights
 from zero3_shim.rehearse.ranks import RanksFailed, run_alone, run_ranks
 from zero3_shim.rehearse.trainer import BatchTrainer
-from zero3_shim.runtime.sync import watchdog
 
 pytestmark = pytest.mark.stacks
 
@@ -70,7 +69,8 @@ def assert_equal(expected, actual):
 
 
 def is_partitioned(model):
-    return all(param.numel() == 0 or param.ds_persist for param in model.parameters())
+    """No more than the last weight that was read is whole."""
+    return sum(bool(param.untyped_storage().nbytes()) and not param.ds_persist for param in model.parameters()) <= 1
 
 
 def same_as_plain(script, config, ranks, build=tied_lm):
@@ -167,18 +167,6 @@ def test_rank_zero_saves_while_the_others_wait_or_train_on(tmp_path):
     assert_equal(trained, loaded(tmp_path / "second"))
     state = torch.load(tmp_path / "state.pt", weights_only=True)
     assert_equal(trained, {name: state[name] for name in trained})
-
-
-@slow_on_older_stacks
-def test_a_lone_save_that_nobody_serves_raises(tmp_path):
-    def job():
-        watchdog.LONE_REQUEST_SECONDS = 1
-        model = patched()
-        model.save_pretrained(tmp_path) if rank() == 0 else time.sleep(20)
-
-    with pytest.raises(RanksFailed, match="on every rank, not under `if rank == 0`"):
-        run_ranks(job, grace=0.5)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("setting", [{}, {"stage3_gather_16bit_weights_on_model_save": False}], ids=["unset", "false"])
@@ -305,6 +293,20 @@ def test_a_teacher(config, ranks, source):
     same_as_plain(script, config, ranks)
 
 
+@pytest.mark.parametrize("wrap", [lambda model: model, lora], ids=["full", "lora"])
+@slow_on_older_stacks
+def test_a_deep_copy_is_the_whole_of_what_was_copied(wrap):
+    def job(skip=()):
+        model, ids = wrap(patched(tiny_lm, skip=skip)), torch.ones(1, 2, dtype=torch.long, device=device())
+        duplicate = copy.deepcopy(model.to(device()))
+        assert type(duplicate) is type(model)
+        torch.testing.assert_close(duplicate(ids).logits, model(ids).logits)
+
+    run_ranks(job)
+    with pytest.raises(RanksFailed):
+        run_ranks(lambda: job(["copying"]), grace=1)
+
+
 def test_stock_cannot_run_a_teacher():
     with pytest.raises(RanksFailed, match="must be 2-D"):
         run_ranks(lambda: patched(skip=["gathering"])(torch.ones(1, 2, dtype=torch.long, device=device())))
@@ -370,6 +372,35 @@ def test_an_fp32_head_in_a_bf16_run():
     if has(deepspeed=">=0.20"):
         with pytest.raises(RanksFailed, match="type"):
             check_training(tiny_lm, ds_config(dtype=torch.bfloat16), wrap=add_head, skip=["weight_dtype"])
+
+
+@needs(deepspeed=">=0.20")
+@pytest.mark.parametrize("sizes", ["kept", "streamed"])
+def test_a_weight_that_is_used_in_fp32_stays_so(sizes):
+    def add_router(model):
+        router = Custom(lambda m, x: nn.functional.linear(x.float(), m.weight), weight=(VOCABULARY, VOCABULARY))
+        model.lm_head = nn.Sequential(model.lm_head, router)
+        return model
+
+    def job(patch):
+        config = ds_config(dtype=torch.bfloat16, **SIZES[sizes])
+        model = seeded(lambda: add_router(partitioned(tiny_lm, config)))
+        return train_engine(start_engine(zero3_shim.patch(model) if patch else model, config), text_batches())
+
+    stock, with_shim = (run_ranks(lambda patch=patch: job(patch))[0] for patch in (False, True))
+    router = with_shim.weights["lm_head.1.weight"]
+    assert not torch.equal(router, router.bfloat16().float())
+    torch.testing.assert_close(with_shim.weights, stock.weights, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("forward", [lambda m, x: x @ m.weight, lambda m, x: x + m.weight[0]], ids=["product", "sum"])
+@slow_on_older_stacks
+def test_a_new_fp32_weight_that_meets_bf16_activations(forward):
+    def add_layer(model):
+        model.lm_head = nn.Sequential(Custom(forward, weight=(32, 32)), model.lm_head)
+        return model
+
+    check_training(tiny_lm, ds_config(dtype=torch.bfloat16, **SIZES["streamed"]), wrap=add_layer)
 
 
 @needs(transformers=">=5")

@@ -6,6 +6,7 @@ Cause: the engine never moves a model built under `zero.Init`, which redirects o
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,20 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zero3_shim.buffers.roaming import Roaming, adopt
+from zero3_shim.buffers.roaming import LARGE, Roaming, adopt
 from zero3_shim.compat import modules, partitions, sites
 from zero3_shim.compat.modules import own_buffers
-from zero3_shim.plans import Change, Target
+from zero3_shim.plans import Change, Moment, Target
 from zero3_shim.runtime.context import context
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) | modules.DEEPSPEEDS_FIELDS
 _LIBRARIES = ("torch", "transformers", "peft", "builtins")
-_LARGE = 256 * 2**20
 
 
 def plan(target: Target) -> Iterator[Change]:
     accelerator = partitions.compute_device()
     device = accelerator if accelerator.type != "cpu" and modules.partitioned_parameters(target.model) else None
+    if target.moment is Moment.PATCH and _ranks() > 1 and not modules.partitioned_parameters(target.model):
+        return  # it may be for DDP, which would overwrite each rank's attributes with rank 0's once they are buffers
     placer = _Placer(device)
     named = dict(target.model.named_modules())
     for prefix, module in named.items():
@@ -37,6 +39,11 @@ def plan(target: Target) -> Iterator[Change]:
     if device is not None and any(module not in context.devices for module in named.values()):
         action = f"tensors that modules store later, such as a rebuilt cache, follow them to {device}"
         yield Change("", action, functools.partial(_watch, list(named.values()), device))
+
+
+def _ranks() -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _plan_module(module: nn.Module, placer: "_Placer") -> Iterator[tuple[str, str, Callable[[], object]]]:
@@ -117,7 +124,7 @@ def _is_rng_state(name: str, tensor: Tensor) -> bool:
 def _may_belong_on_cpu(name: str, tensor: Tensor) -> bool:
     """Such a tensor moves only if it is ever combined with one on the device."""
     named_so = not {"cpu", "host"}.isdisjoint(name.lower().replace(".", "_").split("_"))
-    return named_so or tensor.numel() * tensor.element_size() > _LARGE or tensor.is_pinned()
+    return named_so or tensor.numel() * tensor.element_size() > LARGE or tensor.is_pinned()
 
 
 def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:

@@ -4,7 +4,6 @@ Moving a tensor that a model kept on the CPU must not break the model's own CPU 
 `torch.outer(torch.arange(n), self.inv_freq)` or `self.table.numpy()`.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,10 @@ import torch
 from torch import Tensor
 
 from zero3_shim.compat import modules
-from zero3_shim.compat.tensors import tree_flatten, tree_unflatten, without_subclasses
+from zero3_shim.compat.tensors import calling_module, tree_flatten, tree_unflatten, without_subclasses
 
 HALF = (torch.half, torch.bfloat16)
+LARGE = 256 * 2**20  # bytes
 _NEED_THE_CPU = {"numpy", "__array__"}
 _CONVERSIONS = {"to", "cpu", "cuda", "type_as", "__set__"}
 _AUGMENTED = {f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
@@ -26,7 +26,7 @@ class Roaming(Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        caller = sys._getframe(1).f_globals.get("__name__")
+        caller = calling_module()
         with without_subclasses():
             if name in _NEED_THE_CPU:
                 return func(args[0].cpu(), *args[1:], **kwargs or {})
@@ -92,9 +92,10 @@ def _on_one_device(leaves: list[Any], operands: list[Tensor], writes: bool) -> l
     elsewhere = [tensor for tensor in operands if not tensor.is_cpu]
     target = operands[0] if writes else next((t for t in elsewhere if not isinstance(t, Roaming)), elsewhere[0])
     device = target.device
-    if not writes:
-        # A stored tensor that is needed on the device moves there for good, to be copied only once.
-        for origin in (o for t in operands if isinstance(t, Roaming) and t.is_cpu for o in _origins(t)):
-            if origin.is_cpu:
+    # A stored tensor that is needed on the device moves there for good, to be copied only once. Every device takes a
+    # number from the CPU, and a small part of a large table is no reason to move all of it.
+    for needed in (tensor for tensor in operands if isinstance(tensor, Roaming) and tensor.is_cpu and tensor.dim()):
+        for origin in () if writes else _origins(needed):
+            if origin.is_cpu and (origin.nbytes <= LARGE or origin.numel() <= needed.numel()):
                 origin.data = origin.data.to(device)
     return [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]

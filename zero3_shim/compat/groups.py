@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import os
+from types import FrameType
 from typing import Any
 
 import torch
@@ -9,21 +11,36 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 default_store = c10d._get_default_store
+_POINT_TO_POINT = {"send", "recv", "send_object_list", "recv_object_list", "monitored_barrier"}
 
 
-class WorldBackends:
-    """The backends of the groups that hold every rank."""
+class Backends:
+    """Each backend numbers the operations that this rank has begun on it."""
 
     def __init__(self) -> None:
         self._groups_seen = 0
-        self._backends: list[Any] = []
+        self._by_group: dict[Any, list[Any]] = {}
+        self._ordered: list[Any] = []
 
-    def collectives_started(self) -> int:
-        return sum(backend._get_sequence_number_for_group() for backend in self._current())
+    def started(self) -> tuple[int, int]:
+        """Operations begun in the groups whose order matters to the runtime's own, and in all groups."""
+        self._refresh()
+        return _count(self._ordered), sum(map(_count, self._by_group.values()))
+
+    def started_by_group(self) -> dict[str, int]:
+        self._refresh()
+        return {group_name(group): _count(backends) for group, backends in self._by_group.items()}
+
+    def is_ordered(self, group: Any) -> bool:
+        """On gloo, only the default group. An NCCL collective holds up the device, whichever group it is in."""
+        if group in (None, dist.group.WORLD):
+            return True
+        kind = dist.get_backend(group)
+        return group.size() == dist.get_world_size() and kind == dist.get_backend() and "gloo" not in kind
 
     def abort(self) -> None:
         """Make this rank's blocked collectives fail now."""
-        for backend in self._current():
+        for backend in (backend for backends in self._by_group.values() for backend in backends):
             with contextlib.suppress(RuntimeError, AttributeError):
                 if backend.name() == "gloo":  # it has no abort, but a timeout closes every connection
                     nobody = backend.recv([torch.zeros(1)], (backend.rank() + 1) % backend.size(), 0x5A3)
@@ -31,19 +48,45 @@ class WorldBackends:
                 else:
                     backend.abort()
 
-    def _current(self) -> list[Any]:
-        """Groups of another kind than the default one are left out: background threads use those, in their own time."""
-        if self._groups_seen != len(c10d._world.pg_map):
-            groups, size, kind = list(c10d._world.pg_map), dist.get_world_size(), dist.get_backend()
-            backends: list[Any] = []
-            for group in (group for group in groups if group.size() == size and dist.get_backend(group) == kind):
-                for device in group._device_types:
-                    backend: Any = group._get_backend(device)
-                    with contextlib.suppress(RuntimeError):  # some backends do not count
-                        backend._get_sequence_number_for_group()
-                        backends.append(backend)
-            self._groups_seen, self._backends = len(groups), backends
-        return self._backends
+    def _refresh(self) -> None:
+        if self._groups_seen == len(c10d._world.pg_map):
+            return
+        by_group: dict[Any, list[Any]] = {group: [] for group in list(c10d._world.pg_map)}
+        for group, backends in by_group.items():
+            for backend in dict.fromkeys(map(group._get_backend, group._device_types)):
+                with contextlib.suppress(RuntimeError):  # some backends do not count
+                    _count([backend])
+                    backends.append(backend)
+        self._ordered = [backend for group in filter(self.is_ordered, by_group) for backend in by_group[group]]
+        self._groups_seen, self._by_group = len(by_group), by_group
+
+
+def _count(backends: list[Any]) -> int:
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def group_name(group: Any) -> str:
+    return c10d._world.pg_names.get(group, "")
+
+
+def blocking_call(frame: FrameType | None) -> tuple[bool, Any] | None:
+    """If `frame` is inside torch.distributed: whether the call is point to point, and its group."""
+    outermost = None
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("torch.", "zero3_shim.")):
+        if frame.f_globals["__name__"] == c10d.__name__:
+            outermost = frame
+        frame = frame.f_back
+    return outermost and (outermost.f_code.co_name in _POINT_TO_POINT, outermost.f_locals.get("group"))
+
+
+def host_group(store: Any, address: str) -> Any:
+    """A gloo group of all ranks, which torch's list of groups never sees. It listens on `address` alone."""
+    place = (store, dist.get_rank(), dist.get_world_size())
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return dist.ProcessGroupGloo(*place, timeout())
+    options: Any = getattr(dist.ProcessGroupGloo, "_Options", None)()  # type: ignore[misc]
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout()
+    return dist.ProcessGroupGloo(*place, options)
 
 
 def timeout() -> datetime.timedelta:

@@ -18,6 +18,7 @@ non_persistent_names: Callable[[nn.Module], set[str]] = attrgetter("_non_persist
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+CALL = "_call_impl"  # the method that runs the hooks and `forward`
 CONVERT = "_apply"  # the method behind `to()`, `half()` and `cuda()`
 INTERNALS = "torch.nn.modules.module"  # whose functions convert, save and load a model's tensors
 DEEPSPEEDS_FIELDS = {"_external_params", "_original_parameters", "applied_pre_backward_ref_cnt", "_z3_leaf"}
@@ -37,6 +38,11 @@ def added_by_deepspeed(name: str, value: Any) -> bool:
 
 def is_partitioned(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "ds_id")
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """Whether DeepSpeed has been told to treat all of the module's weights as one."""
+    return bool(vars(module).get("_z3_leaf"))
 
 
 def partitioned_parameters(model: nn.Module) -> list[nn.Parameter]:

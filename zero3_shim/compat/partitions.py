@@ -19,9 +19,21 @@ SHARD = "ds_tensor"
 AVAILABLE, NOT_AVAILABLE, INFLIGHT = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE, ZeroParamStatus.INFLIGHT
 
 id_of: Callable[[Tensor], int] = attrgetter("ds_id")
-shard_of: Callable[[Tensor], Tensor] = attrgetter(SHARD)
 status_of: Callable[[Tensor], Any] = attrgetter("ds_status")
 is_persistent: Callable[[Tensor], bool] = attrgetter("ds_persist")
+
+
+def shard_of(param: Tensor) -> Any:
+    return vars(param)[SHARD]
+
+
+def set_shard(param: Tensor, shard: Tensor | None) -> None:
+    vars(param)[SHARD] = shard
+
+
+def gradient_is_complete(param: Tensor) -> bool:
+    """DeepSpeed's tiled layers run one backward for each tile, and say which is the last."""
+    return getattr(param, "ds_grad_is_ready", True)
 
 
 def set_status(param: Any, status: Any) -> None:
@@ -92,6 +104,25 @@ def start_all_gather(params: Sequence[Any], quantize: bool) -> Any:
     return params[0].all_gather_coalesced(params, **options)
 
 
+def is_sent_rounded(param: Any) -> bool:
+    """Under `torch_autocast`, for passes."""
+    return getattr(param, "comm_dtype", None) not in (None, shard_of(param).dtype)
+
+
+def all_gather_exactly(params: Sequence[Any]) -> None:
+    """As `GatheredParameters` does: neither rounded nor quantised, and from the first shards, not hpZ's."""
+    inspect.unwrap(Init._all_gather)(_init_of(params[0]), list(params))
+
+
+def copy_shard_to_host(param: Any) -> Tensor:
+    if not is_on_nvme(param):
+        return shard_of(param).detach().cpu()
+    _init_of(param)._ensure_availability_of_partitioned_params([param])
+    copy = shard_of(param).detach().to("cpu", copy=True)
+    cancel_nvme_reads([param])
+    return copy
+
+
 def needs_partition(param: Any) -> bool:
     """Whether partitioning does more than drop the data: it frees an NVMe buffer, or fills hpZ's second shard."""
     return is_on_nvme(param) or getattr(param, "ds_zero_param_process_group", None) is not None
@@ -149,6 +180,10 @@ def register(init: Any, param: nn.Parameter) -> None:
 def keep_listed_in_fp32(init: Any, model: nn.Module) -> None:
     """What `zero.Init` does once a model is built, where DeepSpeed can hold fp32 weights beside 16-bit ones."""
     getattr(init, "_keep_in_fp32", lambda model: None)(model)
+
+
+def zero3_linear_function() -> Any:
+    return linear.LinearFunctionForZeroStage3
 
 
 def uses_zero3_linear() -> bool:

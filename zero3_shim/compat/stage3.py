@@ -1,12 +1,13 @@
 """The parts of a running ZeRO-3 engine that the runtime drives: its module hooks and its optimizer."""
 
+import contextlib
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero import parameter_offload, stage3
 from torch import Tensor, nn
 
 from zero3_shim.compat import partitions
@@ -69,7 +70,7 @@ def unwatch_parameters(module: nn.Module) -> None:
 
 
 class Stage3Optimizer:
-    """One interface to the gradient bucket and the fp32 copy of every release's optimizer."""
+    """One interface to the gradient bucket of every release's optimizer."""
 
     def __init__(self, optimizer: Any) -> None:
         self.stock = optimizer
@@ -128,20 +129,34 @@ class Stage3Optimizer:
             set_gradient(param, zeros)
             self.stock.partition_grads([param], [zeros])
 
-    def update_master(self, param: Any, whole: Tensor) -> None:
-        """Put a written weight into the fp32 copy, where it changed: the rest keeps its extra precision."""
-        if param.ds_id not in self.params:
-            return
-        has_accessors = hasattr(self.stock, "set_local_hp_param")  # these also reach a copy on NVMe
-        if has_accessors:
-            master = self.stock.get_local_fp32_param(param)
-        else:
-            group, offset, size = self.stock.grad_position[self.stock.get_param_id(param)]
-            master = self.stock.fp32_partitioned_groups_flat[group].data.narrow(0, offset, size)
-        if master is None:
-            return
-        shard = whole.flatten()[partitions.shard_range(param)].to(master.device)
-        part = master.data[: len(shard)]
-        part.copy_(torch.where(part.to(shard.dtype) == shard, part, shard.to(part.dtype)))
-        if has_accessors:
-            self.stock.set_local_hp_param(master, param)
+    def after_failed_backward(self) -> None:
+        """Newer releases count the backward passes that are running, and miss the end of one that raises."""
+        if getattr(self.stock, "_backward_active_depth", 0):
+            self.stock._backward_active_depth = 0
+
+
+def optimizer_of(param: Any) -> Any:
+    """The ZeRO-3 optimizer that trains `param`, if any."""
+    optimizer = getattr(param, "_z3_optimizer", None)
+    return optimizer if optimizer is not None and optimizer.get_param_id(param) in optimizer.grad_position else None
+
+
+@contextlib.contextmanager
+def master_of(optimizer: Any, param: Any) -> Iterator[Tensor]:
+    """This rank's part of the fp32 copy, without padding, to be changed in place."""
+    where = partitions.shard_range(param)
+    if getattr(optimizer, "swap_optimizer", False) and hasattr(optimizer, "set_local_hp_param") and param.requires_grad:
+        master = optimizer.get_local_fp32_param(param)  # from NVMe
+        yield master.data[: where.stop - where.start]
+        optimizer.set_local_hp_param(master, param)
+    else:
+        group, offset, _ = optimizer.grad_position[optimizer.get_param_id(param)]
+        yield optimizer.fp32_partitioned_groups_flat[group].data[offset:][: where.stop - where.start]
+
+
+def can_hold_in_fp32(param: Any, config: Any) -> bool:
+    """Beside 16-bit weights. Trained shards share a buffer of one type if they are offloaded, and in older releases."""
+    offload = config.zero_config.offload_param
+    is_offloaded = offload is not None and offload.device != "none"
+    has_buffer_per_type = hasattr(stage3.DeepSpeedZeroOptimizer_Stage3, "_split_by_partition_dtype")
+    return not param.requires_grad or (has_buffer_per_type and not is_offloaded)

@@ -1,7 +1,8 @@
 """Private names of torch's tensors, autograd and dispatcher."""
 
+import sys
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -18,7 +19,17 @@ native_linear = torch._C._nn.linear
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+raw_data: Any = Tensor.data  # the descriptor that `nn.Parameter` inherits
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")  # of an autograd node: they are made in order
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
+
+
+def calling_module() -> str:
+    """From a `__torch_function__`: the module whose code made the call, past any modes that passed it on."""
+    frame = sys._getframe(2)
+    while frame.f_back and (frame.f_code.co_name == "__torch_function__" or frame.f_globals is vars(torch.overrides)):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
 
 
 def operation_name(func: Any) -> tuple[str, str]:
@@ -36,6 +47,10 @@ def without_storage(kind: type, layout: Tensor, device: torch.device) -> Any:
 def keep_static_address(original: Tensor, moved: Tensor) -> None:
     if hasattr(original, "_dynamo_static_input_type"):
         torch._dynamo.mark_static_address(moved)
+
+
+def next_sequence_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
 
 
 def backward_id() -> int | None:

@@ -51,8 +51,15 @@ def _outermost_pretrained(module: nn.Module, prefix: str = "") -> Iterator[tuple
 
 
 def _is_custom(model: nn.Module) -> bool:
-    """transformers' own models recompute their buffers in `_init_weights`."""
-    return any(not type(module).__module__.startswith(("transformers.", "torch.")) for module in model.modules())
+    """transformers' own models recompute their buffers in `_init_weights`. Layers added since were never on meta."""
+    models = [type(module) for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return any(not kind.__module__.startswith("transformers.") for kind in models)
+
+
+def _looks_uninitialised(values: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Fresh memory is zeros, and used memory mostly holds what no program would mean as a number."""
+    sizes = values[values != expected].double().abs()
+    return not values.any() or bool((sizes.isnan() | (sizes > 1e12) | ((sizes > 0) & (sizes < 1e-25))).any())
 
 
 def _unwritten_tensors(model: nn.Module) -> Iterator[tuple[str, str, torch.Tensor]]:
@@ -92,8 +99,16 @@ def _lost_on_meta(prefix: str, model: Any) -> Iterator[Change]:
         if tensor.is_meta:
             restore = functools.partial(setattr, model.get_submodule(path), name, real)
             yield Change(target, "recomputed: loading left it on the meta device", restore)
-        elif not same_values(real, tensor.cpu()):
+        elif same_values(real, tensor.cpu()):
+            continue
+        elif model in context.just_loaded or _looks_uninitialised(tensor.cpu(), real):
             yield Change(target, "recomputed: loading left it uninitialised", functools.partial(tensor.copy_, real))
+        else:
+            warning = (
+                f"zero3_shim: {target} is not what {type(model).__name__}'s constructor makes, and is kept. If "
+                "you did not set it, transformers' loader left it uninitialised: load with zero3_shim.from_pretrained."
+            )
+            yield Change(target, "", functools.partial(logger.warning, warning))
 
 
 def _skipped_weights(prefix: str, model: nn.Module) -> Iterator[Change]:

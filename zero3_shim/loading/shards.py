@@ -112,7 +112,7 @@ class Shards(TorchFunctionMode):
         for key, param in self._params.items():
             param.data = torch.empty(0, dtype=partitions.stored_dtype(param), device=self._init.local_device)
             if key not in kept:  # replaced by tying; a reference cycle would keep its shard
-                setattr(param, partitions.SHARD, None)
+                partitions.set_shard(param, None)
         missing = set(missing)
         for name, buffer in model.named_buffers():
             if not buffer.is_meta:

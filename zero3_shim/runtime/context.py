@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from zero3_shim.reporting import Record
+    from zero3_shim.runtime.engine import EngineLink
     from zero3_shim.runtime.model import ShardedModel
     from zero3_shim.runtime.param import ShardedParam
     from zero3_shim.runtime.scheduler import Call
@@ -39,6 +40,7 @@ class Pass:
     stack: list[Call] = field(default_factory=list)  # calls that are in their forward
     in_backward: list[Call] = field(default_factory=list)
     recomputed: list[Call] = field(default_factory=list)  # by a checkpoint, whose backward is about to run
+    saved_by_graph: list[Call] = field(default_factory=list)  # whose weights a later backward needs, at any node
     backward_ids: set[int] = field(default_factory=set)  # of the backward passes whose end is being watched
 
 
@@ -55,6 +57,7 @@ class Context:
         self.patched: WeakKeyDictionary[nn.Module, Record] = WeakKeyDictionary()
         self.filled_in: set[tuple[str, Any]] = set()  # (key, value) of each "auto" that a front end has filled in
 
+        self.just_loaded: WeakSet[nn.Module] = WeakSet()  # by `from_pretrained`, so no user has touched them
         self.load_checked: WeakSet[nn.Module] = WeakSet()  # later changes to these are the user's
         self.devices: WeakKeyDictionary[nn.Module, torch.device] = WeakKeyDictionary()  # for what they store later
         self.fp32_buffers: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()  # before a cast
@@ -63,18 +66,26 @@ class Context:
 
         self.models: WeakSet[ShardedModel] = WeakSet()
         self.params: WeakValueDictionary[int, ShardedParam] = WeakValueDictionary()  # by DeepSpeed's id
-        self.lazy_storages: WeakValueDictionary[tuple[int, bool], Any] = WeakValueDictionary()
+        self.lazy_storages: WeakValueDictionary[int, Any] = WeakValueDictionary()  # what each `param.data` refers to
         self.running = Pass()
         self.coordinator: Coordinator | None = None  # it holds the recorded schedules
         self.copy_stream: Any = None  # for offloaded shards
+        self.host_stream: Any = None  # for shards that go to another rank through the host
         self.copy_events: deque[Any] = deque()
         self.saving = False
+        self.holds: WeakSet[ShardedParam] = WeakSet()  # by a block of code, such as `GatheredParameters`
+        self.shards_exposed = False  # the user's code has reached for a shard
+        self.shards_written: Any = None  # an event, after the last change to a shard on the device
+        self.backward_of: EngineLink | None = None  # the engine whose `backward` is running
+        self.warned_of_different_writes = False
+        self.exit_code: object = None
         self.placeholders_are_empty = False  # while DeepSpeed saves or loads a checkpoint
 
     def reset(self) -> None:
         """Abandon the running pass, as after an exception or Ctrl-C."""
         running, self.running = self.running, Pass()
-        for call in [*running.stack, *running.in_backward, *running.recomputed]:
+        for call in [*running.stack, *running.in_backward, *running.recomputed, *running.saved_by_graph]:
+            call.backward_id = None
             for sharded in call.params:
                 sharded.release()
         running.wraps.close()

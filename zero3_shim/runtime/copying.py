@@ -15,7 +15,7 @@ from torch import nn
 from zero3_shim.compat.modules import HOOK_OPTIONS, HOOK_TABLES, PARAMETERS, added_by_deepspeed
 from zero3_shim.interpose import is_wrapper
 from zero3_shim.plans import Change, Target
-from zero3_shim.runtime.model import PreForward, post_forward, sharded_model_of
+from zero3_shim.runtime.model import ShimHook, sharded_model_of
 
 PatchCopy = Callable[[nn.Module, nn.Module], None]  # takes the original and its copy
 _OUTERMOST = "zero3_shim: the module that is being copied"
@@ -30,14 +30,35 @@ def plan(target: Target, patch_copy: PatchCopy) -> Iterator[Change]:
 
 
 def _install(modules: list[nn.Module], patch_copy: PatchCopy) -> None:
+    # Not `__deepcopy__`: a wrapper that forwards attributes, as PEFT's does, would take that for its own.
     for module in modules:
-        vars(module)["__getstate__"] = _CopyMethod(_own_state, module)
-        if not hasattr(type(module), "__deepcopy__"):
-            vars(module)["__deepcopy__"] = _CopyMethod(_deepcopy, patch_copy, module)
+        vars(module)["__getstate__"] = _GetState(_State, module, patch_copy)
 
 
-class _CopyMethod(functools.partial):  # type: ignore[type-arg]
+class _GetState(functools.partial, ShimHook):  # type: ignore[type-arg]
     pass
+
+
+class _State(dict[str, Any]):
+    """Pickled as a plain dict. A deep copy of it also patches the new module."""
+
+    def __init__(self, module: nn.Module, patch_copy: PatchCopy) -> None:
+        super().__init__(_own_state(module))
+        self._module, self._patch_copy = module, patch_copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> dict[str, Any]:
+        is_outermost = memo.setdefault(_OUTERMOST, self._module) is self._module
+        state = copy.deepcopy(dict(self), memo)
+        if not is_outermost:
+            return state
+        del memo[_OUTERMOST]
+        duplicate = memo[id(self._module)]
+        duplicate.__setstate__(state)
+        self._patch_copy(self._module, duplicate)
+        return dict(vars(duplicate))
 
 
 def _own_state(module: nn.Module) -> dict[str, Any]:
@@ -61,14 +82,4 @@ def _own_state(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_added(name: str, value: Any) -> bool:
-    return isinstance(value, (_CopyMethod, PreForward)) or value is post_forward or added_by_deepspeed(name, value)
-
-
-def _deepcopy(patch_copy: PatchCopy, module: nn.Module, memo: dict[Any, Any]) -> nn.Module:
-    outermost = memo.setdefault(_OUTERMOST, module) is module
-    duplicate = memo[id(module)] = object.__new__(type(module))
-    duplicate.__setstate__(copy.deepcopy(_own_state(module), memo))
-    if outermost:
-        del memo[_OUTERMOST]
-        patch_copy(module, duplicate)
-    return duplicate
+    return isinstance(value, ShimHook) or added_by_deepspeed(name, value)

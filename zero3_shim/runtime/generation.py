@@ -24,7 +24,7 @@ def _generate(module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwa
     model = sharded_model_of(module)
     if model is None:
         return stock(*args, **kwargs)
-    if "synced_gpus" in inspect.signature(stock).parameters:
+    if "synced_gpus" in inspect.signature(stock).parameters and kwargs.get("synced_gpus") is None:
         # With the guard, a finished rank serves the others instead.
         kwargs["synced_gpus"] = not model.options.rank_guard
     model.refresh()

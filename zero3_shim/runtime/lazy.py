@@ -1,9 +1,10 @@
 """A weight's value, or a view of it, that is gathered only when it is read: `param.data`, `state_dict()[name]`."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,8 +23,11 @@ class _Storage:
     def __init__(self, sharded: ShardedParam, on_host: bool, steps: tuple[Step, ...], nbytes: int) -> None:
         self.sharded, self.on_host, self.steps, self.nbytes = sharded, on_host, steps, nbytes
         self.pinned: Tensor | None = None
+        self.own: Tensor | None = None  # its value, once the weight has been given other data
 
     def value(self) -> Tensor:
+        if self.own is not None:
+            return self.own
         if self.pinned is not None and self.on_host:
             return self.pinned
         with scheduler.using([self.sharded]):
@@ -42,27 +46,23 @@ class LazyTensor(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def of(sharded: ShardedParam, on_host: bool = False) -> "LazyTensor":
-        """With `on_host` it reads as a CPU tensor and copies are put off too, so it must not outlive a change."""
+    def of(sharded: ShardedParam) -> "LazyTensor":
         layout = torch.empty(sharded.shape, dtype=sharded.empty.dtype, device="meta")
-        storage = context.lazy_storages.setdefault((sharded.id, on_host), _Storage(sharded, on_host, (), layout.nbytes))
+        storage = context.lazy_storages.setdefault(sharded.id, _Storage(sharded, False, (), layout.nbytes))
         storage.sharded = sharded
-        return LazyTensor._over(storage, layout)
+        return LazyTensor.over(storage, layout)
 
     @staticmethod
-    def _over(storage: _Storage, layout: Tensor) -> "LazyTensor":
+    def over(storage: _Storage, layout: Tensor) -> "LazyTensor":
         device = torch.device("cpu") if storage.on_host else storage.sharded.empty.device
         with torch.inference_mode(False):
             lazy = without_storage(LazyTensor, layout, device)
         lazy.lazy_storage, lazy.meta = storage, layout
         return lazy
 
-    def for_saving(self) -> Tensor:
-        sharded = self.lazy_storage.sharded
-        return LazyTensor.of(sharded, on_host=True) if self.is_whole_of(sharded) else self
-
     def is_whole_of(self, sharded: ShardedParam) -> bool:
-        if self.lazy_storage.sharded is not sharded or self.lazy_storage.steps:
+        storage = self.lazy_storage
+        if storage.sharded is not sharded or storage.steps or storage.own is not None:
             return False
         return self.dtype == sharded.empty.dtype and self.shape == sharded.shape and self.is_contiguous()
 
@@ -81,7 +81,7 @@ class LazyTensor(Tensor):
             return result
         if alone and func.is_view:
             layouts = func(args[0].meta, *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda layout: cls._over(args[0].lazy_storage, layout), layouts)
+            return tree_map_only(Tensor, lambda layout: cls.over(args[0].lazy_storage, layout), layouts)
         if alone and args[0].lazy_storage.on_host and func is aten.clone.default:
             return args[0]._copy_later(kwargs)
         if schema_of(func).is_mutable:
@@ -91,9 +91,9 @@ class LazyTensor(Tensor):
 
     def _copy_later(self, options: dict[str, Any]) -> "LazyTensor":
         layout, storage = self.meta.clone(**options), self.lazy_storage
-        view = LazyTensor._over(_Storage(storage.sharded, True, (), 0), self.meta)  # holds no pinned value alive
+        view = LazyTensor.over(_Storage(storage.sharded, True, (), 0), self.meta)  # holds no pinned value alive
         steps = (*storage.steps, lambda whole: view.value(whole).clone(**options))
-        return LazyTensor._over(_Storage(storage.sharded, True, steps, layout.nbytes), layout)
+        return LazyTensor.over(_Storage(storage.sharded, True, steps, layout.nbytes), layout)
 
     def data_ptr(self) -> int:
         """The caller will read the memory later, so the value stays until the tensor goes."""
@@ -106,7 +106,9 @@ class LazyTensor(Tensor):
         return types.SimpleNamespace(data_ptr=lambda: identity, nbytes=lambda: nbytes, size=lambda: nbytes)
 
     def numpy(self, **options: Any) -> Any:  # type: ignore[override]
-        return self.value().clone().numpy(**options)
+        array = self.value().clone().numpy(**options).view(_ReadOnlyArray)
+        array.flags.writeable = False
+        return array
 
     def tolist(self) -> Any:
         return self.value().tolist()
@@ -121,12 +123,55 @@ class LazyTensor(Tensor):
         return f"<partitioned tensor of shape {tuple(self.shape)} and type {self.dtype}, gathered when read>"
 
 
+class _ReadOnlyArray(np.ndarray):
+    """A copy of a weight, so a write to it would be lost. What is computed from it is an ordinary array."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _require_writable(self)
+        super().__setitem__(key, value)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        for target in options.get("out", ()):
+            _require_writable(target)
+        inputs, options = tree_map_only(_ReadOnlyArray, np.asarray, (inputs, options))
+        return getattr(ufunc, method)(*inputs, **options)
+
+    def __reduce__(self) -> Any:
+        return np.array(self).__reduce__()
+
+
+def _require_writable(array: Any) -> None:
+    if isinstance(array, _ReadOnlyArray) and not array.flags.writeable:
+        raise RuntimeError(
+            "zero3_shim: this array is a copy of a partitioned weight, so a write to it would be lost. Write to the "
+            "tensor, or take the array inside zero3_shim.gathered(module); or work on `array.copy()`."
+        )
+
+
+def read_on_host(state: Mapping[str, Any]) -> dict[str, Any]:
+    """For one save: weights read as CPU tensors, and copies of them are put off too."""
+    storages: dict[ShardedParam, _Storage] = {}
+    on_host = dict(state)
+    for name, tensor in state.items():
+        if isinstance(tensor, LazyTensor) and tensor.is_whole_of(sharded := tensor.lazy_storage.sharded):
+            storage = storages.setdefault(sharded, _Storage(sharded, True, (), sharded.nbytes))
+            on_host[name] = LazyTensor.over(storage, tensor.meta)
+    return on_host
+
+
+def keep_old_data(sharded: ShardedParam) -> None:
+    """`param.data = x` leaves an earlier `backup = param.data` as it was."""
+    if (storage := context.lazy_storages.pop(sharded.id, None)) is not None:
+        storage.own = storage.value().clone()
+
+
 def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     formals = schema_of(func).arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
     written = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
-    targets = [leaf for leaf in tree_flatten(written)[0] if isinstance(leaf, LazyTensor)]
-    if targets and torch.Tag.inplace_view in func.tags:
+    lazies = [leaf for leaf in tree_flatten(written)[0] if isinstance(leaf, LazyTensor)]
+    targets = [lazy for lazy in lazies if lazy.lazy_storage.own is None]
+    if lazies and torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"zero3_shim: {func} would reshape a partitioned weight in place; reshape a clone instead")
     wholes = {}
     for target in targets:
@@ -137,12 +182,14 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             wholes[sharded] = target.lazy_storage.value()
 
     def read(lazy: LazyTensor) -> Tensor:
-        return lazy.value(wholes.get(lazy.lazy_storage.sharded))
+        storage = lazy.lazy_storage
+        return lazy.value(wholes.get(storage.sharded) if storage.own is None else None)
 
     result = func(*tree_map_only(LazyTensor, read, args), **tree_map_only(LazyTensor, read, kwargs))
-    if not wholes:
+    if not lazies:
         return result
-    collectives.write(list(wholes), list(wholes.values()))
+    if wholes:
+        collectives.write(list(wholes), list(wholes.values()))
     if result is None:
         return None
     return written[0] if len(written) == 1 else tuple(written)

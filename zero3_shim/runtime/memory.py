@@ -7,8 +7,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero3_shim.compat import partitions
-from zero3_shim.compat.tensors import version_of
-from zero3_shim.runtime.param import ParamGroup, ShardedParam, ShardedState, start_all_gathers, still_sharded
+from zero3_shim.runtime.param import ParamGroup, ShardedParam, start_all_gathers, still_sharded
 from zero3_shim.runtime.prefetch import Prefetcher
 from zero3_shim.runtime.sizes import Limits
 
@@ -52,6 +51,11 @@ class WeightCache:
         return wanted
 
     def all_gather(self, params: Sequence[ShardedParam], on_demand: bool) -> None:
+        self.make_room(params, on_demand)
+        self.prefetcher.cancel_nvme_reads(except_for=params)
+        start_all_gathers(params, exact=on_demand)
+
+    def make_room(self, params: Sequence[ShardedParam], on_demand: bool) -> None:
         """Weights that are unsharded on demand stay only until the next all-gather."""
         for sharded in self._on_demand:
             if not sharded.persistent and sharded not in params:
@@ -62,8 +66,6 @@ class WeightCache:
             incoming = sum(sharded.numel for sharded in still_sharded(params) if not sharded.persistent)
             self.trim(max(self.budget, self.limits.working) - incoming, keep=[*groups, *self.prefetcher.upcoming])
         self._recent.update(groups)
-        self.prefetcher.cancel_nvme_reads(except_for=params)
-        start_all_gathers(params)
 
     def trim(self, numel: int, keep: Sequence[ParamGroup] = ()) -> None:
         if self.numel <= numel:
@@ -92,27 +94,19 @@ class WeightCache:
         for sharded in params:
             sharded.reshard()
 
-    def reshard_stale(self) -> None:
-        """Code that knows ZeRO-3 may have written to a shard."""
-        cached = [sharded for sharded in self.params if sharded.state is ShardedState.CACHED]
-        self.reshard([each for each in cached if version_of(partitions.shard_of(each.param)) != each.shard_version])
-
-    def digest(self) -> int:
-        return hash(tuple(sharded.id for sharded in self.params if sharded.state is not ShardedState.SHARDED))
-
-    def measure_free_memory(self) -> None:
-        """All ranks must call it."""
+    def measure_free_memory(self, on_all_ranks: bool) -> None:
         accelerator, device = get_accelerator(), partitions.compute_device()
         free = accelerator.available_memory() if hasattr(accelerator, "available_memory") else 0
         if device.type == "cpu":  # the ranks of a host share its memory
             free //= dist.get_world_size()
         else:
             free += accelerator.memory_reserved() - accelerator.memory_allocated()
-        least = torch.tensor(float(free), device=device)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
+        if on_all_ranks:
+            least = torch.tensor(float(free), device=device)
+            dist.all_reduce(least, dist.ReduceOp.MIN)
+            free = least.item()
         allowed = not self.limits.live_is_users or self.total <= self.limits.live
-        needed = sum(sharded.nbytes for sharded in self.params)
-        self.model_fits = allowed and needed <= least.item() * _SHARE_OF_FREE_MEMORY
+        self.model_fits = allowed and sum(sharded.nbytes for sharded in self.params) <= free * _SHARE_OF_FREE_MEMORY
 
     def stop_borrowing(self) -> None:
         self.model_fits, self.borrowing = None, False

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from zero3_shim.compat import partitions, sites, stage3
-from zero3_shim.compat.modules import is_partitioned, own_parameters, partitioned_parameters
+from zero3_shim.compat.dispatch import is_transformers_model
+from zero3_shim.compat.modules import CALL, is_leaf, is_partitioned, own_parameters, partitioned_parameters
 from zero3_shim.compat.tensors import gradient_accumulator, native_linear
 from zero3_shim.interpose import Around, is_wrapper, wrap_method
 from zero3_shim.plans import Change
@@ -19,7 +20,7 @@ from zero3_shim.runtime import collectives, gathered, scheduler
 from zero3_shim.runtime.context import context
 from zero3_shim.runtime.memory import WeightCache
 from zero3_shim.runtime.param import ParamGroup, ShardedParam, sharded_param_of, sharded_params
-from zero3_shim.runtime.placeholder import Placeholder, placeholder_class
+from zero3_shim.runtime.placeholder import Placeholder, placeholder_class, watch_parameters
 from zero3_shim.runtime.sizes import Limits
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class ShardedModel:
         self._partitioned_so_far = 0
         self._hooks: list[Any] = []
         self._accumulators: list[object] = []
+        self.exact_masters: dict[int, torch.Tensor] = {}  # the fp32 copies of weights written since the last step
+        watch_parameters()
         gathered.serve_deepspeeds_gathers()
         collectives.coordinator()
         context.models.add(self)
@@ -55,7 +58,13 @@ class ShardedModel:
         self._adopt_new_params()
         for hooked, params in self._modules_to_hook(module, False, set()):
             self._hooks.append(hooked.register_forward_pre_hook(PreForward(self, params), prepend=True))
-            self._hooks.append(hooked.register_forward_hook(post_forward, always_call=True))
+            self._hooks.append(hooked.register_forward_hook(PostForward(), always_call=True))
+            if (hooked is module or is_transformers_model(hooked)) and not is_wrapper(vars(hooked).get(CALL)):
+                wrap_method(hooked, CALL, scheduler.interruptible)
+            if is_leaf(hooked) and self.optimizer is not None:
+                trained = [sharded for sharded in params if sharded.id in self.optimizer.params]
+                for sharded in trained:
+                    sharded.leaf = trained
 
     def refresh(self) -> None:
         """Before a pass. `zero.Init` may have run again, as it does in `resize_token_embeddings`."""
@@ -69,6 +78,7 @@ class ShardedModel:
     def drop_engine(self) -> None:
         """Go on as a model that never had one."""
         self.link = self.optimizer = None
+        self.exact_masters.clear()
         self._accumulators.clear()  # the garbage collector cannot see through them to the parameters
         self.cache.limits = self._limits()
         self.cache.stop_borrowing()
@@ -123,16 +133,16 @@ class ShardedModel:
     ) -> list[tuple[nn.Module, list[ShardedParam]]]:
         """Each with the weights that its call uses.
 
-        If the whole model stays unsharded, one pair of hooks does for a layer. Otherwise each module has its own: a
-        layer may keep a loss as an attribute, and backward would reach that without passing the layer's output.
+        One pair of hooks does for a leaf, as it does in DeepSpeed, and for a layer if the whole model stays unsharded.
         """
         if module in seen:
             return []
         seen.add(module)
         has_forward = type(module).forward is not nn.Module.forward
-        if has_forward and in_container and self.cache.keeps_all:
+        if has_forward and (is_leaf(module) or (in_container and self.cache.keeps_all)):
             params = sharded_params(module.parameters())
-            if sum(sharded.numel for sharded in params) <= self.cache.limits.group:
+            fits = sum(sharded.numel for sharded in params) <= self.cache.limits.group
+            if is_leaf(module) or (fits and not any(map(is_leaf, module.modules()))):
                 return [(module, params)] if params else []
         inner = []
         for child in module.children():
@@ -160,7 +170,11 @@ def plan_method(model: nn.Module, name: str, around: Around, action: str) -> Ite
             yield Change(path, action, functools.partial(wrap_method, module, name, functools.partial(around, module)))
 
 
-class PreForward:
+class ShimHook:
+    """A module hook that copies and pickles leave behind."""
+
+
+class PreForward(ShimHook):
     def __init__(self, model: ShardedModel, params: list[ShardedParam]) -> None:
         self._model, self._params = model, params
 
@@ -168,12 +182,13 @@ class PreForward:
     def __call__(self, module: nn.Module, args: Any) -> None:
         if not context.running.stack:
             self._model.refresh()
-        scheduler.pre_forward(self._params, self._model)
+        scheduler.pre_forward(module, self._params, self._model)
 
 
-@torch.compiler.disable
-def post_forward(module: nn.Module, args: Any, output: Any) -> None:
-    scheduler.post_forward(output)
+class PostForward(ShimHook):
+    @torch.compiler.disable
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return scheduler.post_forward(module, output)
 
 
 def _linear(zero3_linear: Callable[..., Any], input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from zero3_shim.compat import partitions
-from zero3_shim.compat.tensors import version_of
+from zero3_shim.compat.tensors import raw_data, version_of
 from zero3_shim.runtime.context import context
 from zero3_shim.runtime.observe import profiled
 
@@ -47,16 +47,21 @@ class ShardedParam:
         self.id = partitions.id_of(param)
         self.shape = partitions.whole_shape(param)
         self.numel = self.shape.numel()
+        self.shard_range = partitions.shard_range(param)
+        self.shard_is_readable = not partitions.is_on_nvme(param) and not partitions.is_quantized(param)
         self.persistent = bool(partitions.is_persistent(param))  # small enough to stay unsharded between steps
         self.empty = torch.empty(0, dtype=param.dtype, device=model.device)  # its data while it is sharded
         self.state = ShardedState.SHARDED
         self.unsharded: Tensor | None = None
         self.handle: AllGatherHandle | None = None  # it may have one while unsharded, to serve another rank
         self.users = 0
+        self.rounded = False  # on its way here, as the config asks for passes
+        self.leaf: list[ShardedParam] = []  # the trained weights whose gradients go together with this one's
         self.held = False  # one of its users is DeepSpeed's `GatheredParameters` or `all_gather()`
-        self.version = 0  # of the parameter, when its use began
-        self.shard_version = 0  # of the shard, when it was all-gathered
+        self.blocks = 0  # how many of its users are `gathered` blocks
+        self.aliases: list[Tensor] = []  # taken through `.data` during this use; each counts its own writes
         self.gradient_hook: Any = None
+        self._writes = 0  # that torch had counted when its use began
         self._plain_class, self._placeholder_class = type(param), placeholder_class
         if partitions.status_of(param) == partitions.AVAILABLE:
             partitions.partition(param)
@@ -81,7 +86,8 @@ class ShardedParam:
         else:
             partitions.set_status(self.as_plain(), partitions.AVAILABLE)
             if self.state is not ShardedState.IN_USE:
-                self.state, self.version = ShardedState.IN_USE, version_of(self.param)
+                self.state = ShardedState.IN_USE
+                self.mark_untouched()
             return
         partitions.set_status(self.param, partitions.NOT_AVAILABLE)
         self.param.__class__ = self._placeholder_class
@@ -90,13 +96,47 @@ class ShardedParam:
         """End one use."""
         self.users -= 1
         if not self.users:
+            self.aliases.clear()
             self.update_state()
+
+    def was_touched(self) -> bool:
+        """Whether the code that is using it has written to it, or given it other data."""
+        param, value = self.param, self.unsharded
+        assert value is not None
+        if self._count_writes() != self._writes:
+            return True
+        return param.data_ptr() != value.data_ptr() or param.stride() != value.stride()
+
+    def mark_touched(self) -> None:
+        self._writes = -1
+
+    def mark_untouched(self) -> None:
+        self._writes = self._count_writes()
+
+    def restore_data(self) -> None:
+        """Undo a cast or a reshape that the code made for its own use."""
+        if not self.users:
+            self.set_unsharded(self.unsharded)
+
+    def _count_writes(self) -> int:
+        return version_of(self.param) + sum(map(version_of, self.aliases))
+
+    def changed_value(self) -> Tensor | None:
+        """What that code has made of it, unless it has only reshaped, cast or moved it, for its own use."""
+        if self.state is not ShardedState.IN_USE or not self.was_touched():
+            return None
+        value, before = raw_data.__get__(self.param), self.unsharded
+        assert before is not None
+        if value.shape != self.shape:
+            return None
+        is_converted = (value.dtype, value.device) != (before.dtype, before.device)
+        return None if is_converted and torch.equal(value, before.to(value)) else value
 
     def set_unsharded(self, value: Tensor | None) -> None:
         if not self.persistent:
             self.model.cache.numel += self.numel * ((value is not None) - (self.unsharded is not None))
         self.unsharded = value
-        self.as_plain().data = self.empty if value is None else value
+        raw_data.__set__(self.as_plain(), self.empty if value is None else value)
         self.update_state()
 
     def reshard(self) -> None:
@@ -106,17 +146,15 @@ class ShardedParam:
         if self.unsharded is not None and not self.users:
             self.set_unsharded(None)
 
-    def write(self, value: Tensor) -> None:
-        """Make `value`, which all ranks agree on, the weight's value for good."""
-        self.as_plain().data = value
-        if self.model.optimizer is not None:
-            self.model.optimizer.update_master(self.param, value)
-        partitions.partition(self.param, updated=True)
-        self.shard_version = version_of(partitions.shard_of(self.param))
-        self.set_unsharded(value)
+    def own_part(self, whole: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's slice of `whole`, and its shard without the padding."""
+        part = whole.reshape(-1)[self.shard_range]
+        return part, partitions.shard_of(self.param)[: len(part)]
 
     def hand_back(self) -> None:
         self.users = 0
+        context.holds.discard(self)
+        context.params.pop(self.id, None)
         self.update_state()
         self.reshard()
         del self.as_plain().zero3_shim_param
@@ -129,53 +167,79 @@ class AllGatherHandle:
 
     @torch.inference_mode(False)  # what `generate()` unshards may later be trained with
     @torch.no_grad()
-    def __init__(self, params: list[ShardedParam]) -> None:
-        self._params = params
-        self._stream = _copy_stream() if partitions.is_offloaded(params[0].param) else None
-        for sharded in params:
-            partitions.set_status(sharded.as_plain(), partitions.NOT_AVAILABLE)
-        with profiled("all_gather"), self._on_stream():
-            self._work = partitions.start_all_gather([each.param for each in params], params[0].model.quantized)
-        # DeepSpeed may already have given a parameter the buffer that is being filled.
-        self._buffers = [sharded.param.data for sharded in params]
-        for sharded in params:
-            sharded.handle = self
-            sharded.shard_version = version_of(partitions.shard_of(sharded.param))
-            sharded.set_unsharded(sharded.unsharded)
+    def __init__(self, params: list[ShardedParam], exact: bool) -> None:
+        self._params, raw = params, [sharded.param for sharded in params]
+        self._stream = _copy_stream() if partitions.is_offloaded(raw[0]) else None
+        quantize = params[0].model.quantized
+        rounds = quantize or any(map(partitions.is_sent_rounded, raw))
+        self._rounded = rounds and not exact
+        with self._lent_to_deepspeed(), profiled("all_gather"), self._on_stream():
+            for sharded in params:
+                partitions.set_status(sharded.param, partitions.NOT_AVAILABLE)
+                sharded.handle = self
+            if rounds and exact:
+                self._work = None
+                partitions.all_gather_exactly(raw)
+            else:
+                self._work = partitions.start_all_gather(raw, quantize)
+            # DeepSpeed may already have given a parameter the buffer that is being filled.
+            self._buffers = list(map(raw_data.__get__, raw))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def wait(self) -> None:
-        for sharded, buffer in zip(self._params, self._buffers, strict=True):
-            sharded.handle = None
-            sharded.as_plain().data = buffer
-            partitions.set_status(sharded.param, partitions.INFLIGHT)
-        with profiled("wait_for_all_gather"), self._on_stream():
-            self._work.wait()
-        if self._stream is not None:
-            _hand_to_compute_stream(self._stream, [sharded.param.data for sharded in self._params])
-        for sharded in self._params:
-            gathered = sharded.param.data.to(sharded.empty.dtype)
-            if partitions.needs_partition(sharded.param):
-                partitions.partition(sharded.param)
-            # A rank that only served keeps what it had: that may be in use.
-            sharded.set_unsharded(gathered if sharded.unsharded is None else sharded.unsharded)
+        raw = [sharded.param for sharded in self._params]
+        with self._lent_to_deepspeed():
+            for sharded, buffer in zip(self._params, self._buffers, strict=True):
+                sharded.handle = None
+                raw_data.__set__(sharded.param, buffer)
+                partitions.set_status(sharded.param, partitions.INFLIGHT)
+            if self._work is not None:
+                with profiled("wait_for_all_gather"), self._on_stream():
+                    self._work.wait()
+            gathered = list(map(raw_data.__get__, raw))
+            if self._stream is not None:
+                _hand_to_compute_stream(self._stream, gathered)
+            for param in filter(partitions.needs_partition, raw):
+                partitions.partition(param)
+        for sharded, value in zip(self._params, gathered, strict=True):
+            if sharded.unsharded is None:  # a rank that only served keeps what it had: that may be in use
+                sharded.rounded = self._rounded
+                sharded.set_unsharded(value.to(sharded.empty.dtype))
         self._params, self._buffers, self._work = [], [], None
+
+    @contextlib.contextmanager
+    def _lent_to_deepspeed(self) -> Iterator[None]:
+        """It works on the parameters themselves. They get their data and state back, even if it runs out of memory."""
+        before = [raw_data.__get__(sharded.as_plain()) for sharded in self._params]
+        try:
+            yield
+        except BaseException:
+            for sharded in self._params:
+                sharded.handle = None
+            raise
+        finally:
+            for sharded, data in zip(self._params, before, strict=True):
+                raw_data.__set__(sharded.param, data)
+                sharded.update_state()
 
     def _on_stream(self) -> Any:
         return contextlib.nullcontext() if self._stream is None else get_accelerator().stream(self._stream)
 
 
-def start_all_gathers(params: Sequence[ShardedParam]) -> None:
+def start_all_gathers(params: Sequence[ShardedParam], exact: bool) -> None:
     """Every rank must, whether or not it holds these already."""
     by_kind: dict[object, list[ShardedParam]] = {}
     for sharded in params:
         if sharded.handle is not None:
             sharded.handle.wait()
     for sharded in params:
-        by_kind.setdefault(partitions.all_gather_kind(sharded.param), []).append(sharded)
+        if sharded.numel:
+            by_kind.setdefault(partitions.all_gather_kind(sharded.param), []).append(sharded)
+        elif sharded.unsharded is None:  # DeepSpeed cannot gather nothing
+            sharded.set_unsharded(sharded.empty.view(sharded.shape))
     for alike in by_kind.values():
-        handle = AllGatherHandle(alike)
+        handle = AllGatherHandle(alike, exact)
         if partitions.is_on_nvme(alike[0].param):  # its swap buffer is needed for the next
             handle.wait()
 

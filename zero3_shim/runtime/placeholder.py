@@ -8,12 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zero3_shim.compat import modules, partitions
-from zero3_shim.compat.tensors import operation_name, tree_flatten, tree_map_only, without_subclasses
+from zero3_shim.compat import modules, partitions, sites
+from zero3_shim.compat.tensors import (
+    calling_module,
+    operation_name,
+    raw_data,
+    tree_flatten,
+    tree_map_only,
+    without_subclasses,
+)
 from zero3_shim.runtime import collectives, scheduler
 from zero3_shim.runtime.context import context
-from zero3_shim.runtime.lazy import LazyTensor
-from zero3_shim.runtime.param import ShardedParam
+from zero3_shim.runtime.lazy import LazyTensor, keep_old_data
+from zero3_shim.runtime.param import ShardedParam, ShardedState, sharded_param_of
 
 _NEEDS_NO_VALUE = frozenset(
     "element_size is_floating_point is_complex is_signed is_pinned is_shared is_inference get_device requires_grad_ "
@@ -21,19 +28,22 @@ _NEEDS_NO_VALUE = frozenset(
     "record_stream new new_empty new_zeros new_ones new_full new_tensor _is_view _has_compatible_shallow_copy_type "
     "__hash__ __dir__ __delete__ __setstate__".split()
 )
-_ABOUT_SHAPE = frozenset("shape ndim size dim ndimension stride is_contiguous __len__".split())
+_ABOUT_SHAPE = frozenset("shape ndim size dim ndimension stride is_contiguous numel nbytes __len__".split())
 _WATCHED_PROPERTIES = frozenset("data T mT H mH real imag".split()) | _ABOUT_SHAPE
 _CONVERSIONS = frozenset("to cpu cuda xpu float half bfloat16 double type".split())
 
 
 class Placeholder(nn.Parameter):
-    """`numel()` is 0, since that is how libraries recognise a partitioned weight; `shape` is the real one."""
+    """It has the real shape and size, for all but DeepSpeed."""
 
     zero3_shim_param: ShardedParam
+    data = raw_data  # not `nn.Parameter`'s watched one: this class sees every access
 
     def numel(self) -> int:
-        sharded = self.zero3_shim_param
-        return sharded.numel if sharded.persistent and not context.placeholders_are_empty else 0
+        asked_by_deepspeed = partitions.knows_placeholders(sys._getframe(1).f_globals.get("__name__", ""))
+        if context.placeholders_are_empty or asked_by_deepspeed:
+            return _as_it_is(Tensor.numel, [self], {})
+        return self.zero3_shim_param.numel
 
     nelement = numel
 
@@ -44,7 +54,7 @@ class Placeholder(nn.Parameter):
         needs_value = name in _WATCHED_PROPERTIES if access else name not in _NEEDS_NO_VALUE
         if not needs_value or context.placeholders_are_empty:
             return _as_it_is(func, args, kwargs)
-        caller = sys._getframe(1).f_globals.get("__name__", "")
+        caller = calling_module()
         if caller == modules.INTERNALS and name in _CONVERSIONS:
             return _convert(func, args, kwargs)
         if partitions.knows_placeholders(caller) or (caller == modules.INTERNALS and access == "__set__"):
@@ -69,6 +79,38 @@ class Placeholder(nn.Parameter):
         return f"Parameter containing:\n{_lazy(self)!r}"
 
 
+def watch_parameters() -> None:
+    """Both are properties of the class, since a weight that is in use must be an ordinary Parameter."""
+    if sites.DATA not in context.wraps.sites:
+        context.wraps.replace(nn.Parameter, sites.DATA, property(_get_data, raw_data.__set__))
+        context.wraps.replace(nn.Parameter, sites.SHARD, property(_get_shard, partitions.set_shard, _delete_shard))
+
+
+def _get_data(param: nn.Parameter) -> Tensor:
+    """A write through `.data` does not count as a write to its parameter, so each such alias is kept and asked."""
+    alias, sharded = raw_data.__get__(param), sharded_param_of(param)
+    if sharded is not None and sharded.state is ShardedState.IN_USE:
+        sharded.aliases.append(alias)
+    return alias
+
+
+def _get_shard(param: nn.Parameter) -> Tensor:
+    """Code that reaches for a shard may write to it, even in the middle of a pass."""
+    if partitions.SHARD not in vars(param):
+        raise AttributeError(partitions.SHARD)
+    if not sys._getframe(1).f_globals.get("__name__", "").startswith(("deepspeed.", "zero3_shim.")):
+        context.shards_exposed = True
+        sharded = sharded_param_of(param)
+        if sharded is not None and context.running.kind is not None and sharded not in context.holds:
+            sharded.reshard()
+            sharded.set_unsharded(None)  # even if it is in use: its next use gathers it again
+    return partitions.shard_of(param)
+
+
+def _delete_shard(param: nn.Parameter) -> None:
+    del vars(param)[partitions.SHARD]
+
+
 @functools.cache
 def placeholder_class(plain: type) -> type:
     return Placeholder if plain is nn.Parameter else type(plain.__name__, (Placeholder, plain), {})
@@ -87,7 +129,7 @@ def _on_real_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any],
     placeholders = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Placeholder)]
     trained = [param for param in placeholders if differentiable and param.requires_grad]
     for param in trained:
-        _unshard_when_gradient_arrives(param.zero3_shim_param)
+        scheduler.unshard_when_gradient_arrives(param.zero3_shim_param)  # a custom function takes it unseen
     is_initialiser = getattr(func, "__module__", "") == "torch.nn.init"  # they turn gradients off for themselves
     if trained and torch.is_grad_enabled() and not is_initialiser:
         with scheduler.using([param.zero3_shim_param for param in placeholders]) as outputs:
@@ -102,7 +144,9 @@ def _on_real_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any],
 def _assign(param: Placeholder, value: Tensor) -> None:
     sharded = param.zero3_shim_param
     if value is not param and not (isinstance(value, LazyTensor) and value.is_whole_of(sharded)):
-        collectives.write([sharded], [value.detach().clone()])
+        new = value.detach().clone()
+        keep_old_data(sharded)
+        collectives.write([sharded], [new])
 
 
 def _convert(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -114,15 +158,3 @@ def _convert(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Ten
         sharded.empty = sharded.empty.to(dtype)
         sharded.set_unsharded(None)
     return args[0]
-
-
-def _unshard_when_gradient_arrives(sharded: ShardedParam) -> None:
-    """A custom autograd function takes a weight unseen, and storing its gradient needs the weight's shape."""
-
-    def unshard(gradient: Tensor) -> None:
-        if not sharded.users:
-            scheduler.pre_forward([sharded])
-            scheduler.post_forward(None)
-
-    if sharded.gradient_hook is None:
-        sharded.gradient_hook = sharded.param.register_hook(unshard)

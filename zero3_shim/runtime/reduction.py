@@ -1,4 +1,4 @@
-"""Collects whole gradients as backward produces them, and has the ranks reduce-scatter the same ones together."""
+"""Notes which gradients backward has produced, and has the ranks reduce-scatter the same ones together."""
 
 from typing import Any
 
@@ -14,27 +14,29 @@ from zero3_shim.runtime.param import ShardedParam
 
 
 class GradientReducer:
+    """A gradient stays in `param.grad` until it is reduced, where the user's hooks can read and change it."""
+
     def __init__(self, optimizer: Stage3Optimizer, bucket_numel: int, guarded: bool) -> None:
         self._optimizer, self._bucket_numel, self._guarded = optimizer, bucket_numel, guarded
-        self._pending: dict[int, Tensor] = {}
+        self._pending: set[int] = set()
         self._pending_numel = 0
         self._reduced: set[int] = set()  # in this backward pass
         self.reduced_any = False  # in the last one
 
     def collect(self, param: Any) -> None:
-        with without_subclasses():
-            gradient, param.grad = param.grad, None
-        if gradient is None:
+        sharded: ShardedParam = param.zero3_shim_param
+        # A reentrant checkpoint delivers a shared weight's gradient in parts, which autograd adds up.
+        if sharded.id in self._pending or not partitions.gradient_is_complete(param) or _gradient(sharded) is None:
             return
-        param_id = partitions.id_of(param)
-        if param_id in self._pending:  # a reentrant checkpoint delivers a shared weight's gradient in parts
-            self._pending[param_id] += gradient
-            return
+        # A leaf counts as a whole, so that ranks which use different parts of it fill their buckets alike.
+        unit = sharded.leaf or [sharded]
         # A full bucket waits for the next gradient: by then the weight that filled it can be resharded.
-        if self._pending and self._pending_numel + gradient.numel() > self._bucket_numel:
+        if self._pending and self._pending_numel + sum(each.numel for each in unit) > self._bucket_numel:
             self._ask(last=False)
-        self._pending[param_id] = gradient
-        self._pending_numel += gradient.numel()
+        for each in unit:
+            if each.id not in self._pending:
+                self._pending.add(each.id)
+                self._pending_numel += each.numel
 
     def finish_backward(self) -> None:
         scheduler.finish_pass()
@@ -44,6 +46,13 @@ class GradientReducer:
         with without_subclasses():
             self._optimizer.account_for_unused(unused)
         self.reduced_any, self._reduced = bool(self._reduced), set()
+
+    def forget(self) -> None:
+        """Discard the gradients that have not been reduced."""
+        with without_subclasses():
+            for param_id in self._pending & self._optimizer.params.keys():
+                self._optimizer.params[param_id].grad = None
+        self._pending, self._pending_numel, self._reduced = set(), 0, set()
 
     def reduce_scatter(self, params: list[ShardedParam]) -> None:
         """What some rank asked for. Ranks with different gradients ask for more than one bucket between them."""
@@ -58,7 +67,15 @@ class GradientReducer:
             return ranks.reduce(sorted(self._pending), last)
 
     def _take(self, sharded: ShardedParam) -> Tensor:
-        if sharded.id not in self._pending:
+        if sharded.id in self._pending:
+            self._pending.remove(sharded.id)
+            self._pending_numel -= sharded.numel
+        gradient, sharded.param.grad = sharded.param.grad, None
+        if gradient is None:
             return torch.zeros(sharded.shape, dtype=sharded.empty.dtype, device=sharded.empty.device)
-        self._pending_numel -= sharded.numel
-        return self._pending.pop(sharded.id).contiguous()
+        return gradient.to_dense() if gradient.is_sparse else gradient.contiguous()
+
+
+def _gradient(sharded: ShardedParam) -> Tensor | None:
+    with without_subclasses():
+        return sharded.param.grad

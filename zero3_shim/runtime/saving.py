@@ -7,11 +7,7 @@ Cause: they write the placeholders, and the Trainer gathers only if the config s
 import contextlib
 import functools
 import inspect
-import os
-import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,18 +16,14 @@ import torch.distributed as dist
 from torch import nn
 
 from zero3_shim.compat import engines, sites
-from zero3_shim.compat.tensors import tree_map_only
 from zero3_shim.plans import Change, Moment, Target
 from zero3_shim.runtime import collectives
 from zero3_shim.runtime.context import context
-from zero3_shim.runtime.lazy import LazyTensor
+from zero3_shim.runtime.lazy import LazyTensor, read_on_host
 from zero3_shim.runtime.model import plan_method, sharded_model_of
-from zero3_shim.runtime.sync.protocol import Level
-
-_STAGING = ".unfinished-save-"
-_WEIGHT_FILE = re.compile(
-    r"(?:pytorch_)?((?:adapter_)?model)(.*?)(?:-\d{5}-of-\d{5})?\.(?:safetensors|bin)(?:\.index(.*)\.json)?"
-)
+from zero3_shim.runtime.param import sharded_params
+from zero3_shim.runtime.staging import Staging
+from zero3_shim.runtime.sync.messages import Level
 
 
 def plan(target: Target) -> Iterator[Change]:
@@ -67,72 +59,63 @@ def _save_model(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: A
 
 
 def _save_pretrained(module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    model = sharded_model_of(module)
     bound = inspect.signature(stock).bind(*args, **kwargs)
-    if model is None or "save_directory" not in bound.arguments:
+    if sharded_model_of(module) is None or "save_directory" not in bound.arguments:
         return stock(*args, **kwargs)
-    options = bound.arguments
-    if "state_dict" not in bound.signature.parameters:  # PEFT takes it among its extra keywords
-        options = options.setdefault("kwargs", {})
-    folder, state = Path(bound.arguments["save_directory"]).absolute(), options.get("state_dict")
-    is_main = bound.arguments.get("is_main_process", True)
+    folder, is_main = Path(bound.arguments["save_directory"]).absolute(), bound.arguments.get("is_main_process", True)
+    # PEFT takes a state dict among its extra keywords. It is given none, since it may change the model and look again.
+    takes_state = "state_dict" in bound.signature.parameters
+    state = (bound.arguments if takes_state else bound.kwargs).get("state_dict")
 
-    def write() -> Any:
-        tensors = module.state_dict() if state is None else state
-        options["state_dict"] = tree_map_only(LazyTensor, LazyTensor.for_saving, dict(tensors))
-        with _staged(folder) as bound.arguments["save_directory"]:
-            return stock(*bound.args, **bound.kwargs)
+    def write(staging: Staging) -> Any:
+        bound.arguments["save_directory"] = str(staging.path)
+        if takes_state:
+            bound.arguments["state_dict"] = read_on_host(module.state_dict() if state is None else state)
+        result = stock(*bound.args, **bound.kwargs)
+        staging.publish()
+        return result
 
-    if state is not None and not any(isinstance(tensor, LazyTensor) for tensor in state.values()):
-        return write() if is_main and (state or dist.get_rank() == 0) else None
-    if state is None and model.link is not None and model.link.consolidated and not is_main:
-        return None  # the main rank was handed the gathered weights, and needs no help
-    with _others_serving():
-        offer = [str(folder), dist.get_rank()] if is_main else None
-        offers = collectives.coordinator().meet(Level.SAVE, "", offer, timed=True)
-        writer = min((rank for path, rank in filter(None, offers) if path == str(folder)), default=None)
-        return write() if writer == dist.get_rank() else None
+    if _needs_other_ranks(module, state):
+        with _others_serving(), Staging(folder) if is_main else contextlib.nullcontext() as staging:
+            return write(staging) if _is_writer(staging) and staging else None
+    if is_main and (state != {} or dist.get_rank() == 0):
+        with Staging(folder) as staging:
+            return write(staging)
+    return None
+
+
+def _needs_other_ranks(module: nn.Module, state: dict[str, Any] | None) -> bool:
+    if state is None:
+        return not context.holds.issuperset(sharded_params(module.parameters()))
+    return any(isinstance(tensor, LazyTensor) for tensor in state.values())
+
+
+def _is_writer(staging: Staging | None) -> bool:
+    """Of the ranks that save to one folder, the lowest. One path may be a different folder on each node."""
+    ranks = collectives.coordinator()
+    offers = ranks.meet(Level.SAVE, note=staging and [dist.get_rank(), staging.name])
+    lower = (name for rank, name in sorted(offers) if rank < dist.get_rank())
+    is_lowest = staging is not None and not any((staging.folder / name).exists() for name in lower)
+    if len(offers) > 1:
+        ranks.meet(Level.SAVE)  # no staging folder goes before all have looked
+    return is_lowest
 
 
 @contextlib.contextmanager
 def _others_serving() -> Iterator[None]:
-    """No rank goes on before the files are complete."""
-    nested, context.saving = context.saving, True
+    """No rank goes on before the files are complete, or without hearing that they are not."""
+    if context.saving:
+        yield
+        return
+    context.saving, failure = True, None
     try:
         yield
+    except BaseException as error:
+        failure = f"rank {dist.get_rank()}: {type(error).__name__}: {error}"
+        raise
     finally:
-        context.saving = nested
-        if not nested and collectives.coordinator().usable:
-            collectives.coordinator().meet(Level.END_OF_SAVE, timed=True)
-
-
-@contextlib.contextmanager
-def _staged(folder: Path) -> Iterator[str]:
-    """A folder to write to, whose files replace those of `folder` only once all are written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    prefix = f"{_STAGING}{dist.get_rank()}-"
-    for leftover in folder.glob(f"{prefix}*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as parent:
-        staging = Path(parent, folder.name)  # the name is the default repository for `push_to_hub`
-        staging.mkdir()
-        if (folder / "README.md").exists():  # PEFT updates the model card that it finds
-            shutil.copy(folder / "README.md", staging)
-        yield str(staging)
-        written = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-        for path in sorted(written, key=lambda path: ".index" in path.name):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(staging / path, folder / path)
-    # An older single file would be loaded in preference to new shards.
-    replaced = {_weights_name(path) for path in written if path.parent == Path()} - {None}
-    for old in folder.iterdir():
-        if Path(old.name) not in written and _weights_name(old) in replaced:
-            old.unlink(missing_ok=True)
-
-
-def _weights_name(path: Path) -> tuple[str, ...] | None:
-    """What the files of one model, variant and format have in common."""
-    match = _WEIGHT_FILE.fullmatch(path.name)
-    if match is None or not re.fullmatch(r"(\..+)?", match[2]):
-        return None
-    return match[1], match[2] or match[3] or "", "bin" if ".bin" in path.name else "safetensors"
+        context.saving = False
+        ranks = collectives.coordinator()
+        failures = ranks.meet(Level.END_OF_SAVE, note=failure) if ranks.usable else []
+    if failures:
+        raise RuntimeError(f"zero3_shim: the save failed on {failures[0]}")

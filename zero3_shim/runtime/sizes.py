@@ -71,7 +71,7 @@ def plan_reduce_bucket(target: Target) -> Iterator[Change]:
     """
     written = engines.as_written(target.config)
     filled = written["zero_optimization"].get("reduce_bucket_size")
-    if filled is None or users_number(written, "reduce_bucket_size") is not None:
+    if filled in (None, "auto") or users_number(written, "reduce_bucket_size") is not None:
         return
     trained = sum(partitions.whole_numel(param) for param in target.model.parameters() if param.requires_grad)
     size = min(trained, GROUP_BYTES // engines.training_dtype(target.config).itemsize)

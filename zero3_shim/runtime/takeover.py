@@ -10,12 +10,14 @@ pass, and pairs collectives between ranks by order alone. All versions.
 import functools
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from zero3_shim.compat.conventions import unknown_setup
 from zero3_shim.compat.modules import partitioned_parameters
 from zero3_shim.compat.pretrained import announced_config
-from zero3_shim.plans import Change, Target
+from zero3_shim.plans import Change, Moment, Target, refusal
+from zero3_shim.runtime import collectives
 from zero3_shim.runtime.context import context
 from zero3_shim.runtime.engine import EngineLink
 from zero3_shim.runtime.model import Options, ShardedModel, sharded_models_in
@@ -28,6 +30,9 @@ OPTIONS = {
 
 
 def plan(target: Target) -> Iterator[Change]:
+    if target.moment is Moment.ENGINE_STARTING:
+        yield from _refuse_torchscript(target.model)
+        return
     params, models = partitioned_parameters(target.model), sharded_models_in(target.model)
     engines = [model.link.engine for model in models if model.link is not None]
     if target.engine is None:
@@ -43,6 +48,30 @@ def plan(target: Target) -> Iterator[Change]:
     action = "weights are gathered in groups, wherever they are read or written"
     yield Change("", action, functools.partial(_take_over, target, Options(**options)))
     yield from (Change("", OPTIONS[name], option=name) for name, enabled in options.items() if enabled)
+
+
+def _refuse_torchscript(model: nn.Module) -> Iterator[Change]:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+            message = (
+                f"zero3_shim: {name or 'the model'} is a TorchScript module with weights, which ZeRO-3 cannot gather "
+                "for it. Use the module without torch.jit.script or torch.jit.trace."
+            )
+            yield refusal(name, RuntimeError(message))
+
+
+def before_engine(module: nn.Module) -> None:
+    """A rank that is still using the model needs the others' shards, which the engine is about to move."""
+    if models := sharded_models_in(module):
+        arrived = torch.ones((), device=models[0].device)
+        torch.distributed.all_reduce(arrived)
+        arrived.item()
+    hand_back(module)
+
+
+def after_engine(module: nn.Module) -> None:
+    if models := sharded_models_in(module):
+        collectives.coordinator().align_counts(models[0].device)
 
 
 def hand_back(module: nn.Module) -> None:

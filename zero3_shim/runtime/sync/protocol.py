@@ -1,60 +1,33 @@
 """The rank protocol, which keeps collectives paired when ranks take different paths. See docs/internals.md."""
 
 import contextlib
-import enum
 import os
+import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
 
 from zero3_shim.runtime.context import context
 from zero3_shim.runtime.observe import logger, profiled
+from zero3_shim.runtime.sync.counter import ForeignCounter
+from zero3_shim.runtime.sync.messages import Level, Post, Request
+from zero3_shim.runtime.sync.stand_in import StandIn
 from zero3_shim.runtime.sync.store import RoundStore
 from zero3_shim.runtime.sync.watchdog import RanksDiverged, Watchdog
 
-ON_DEMAND = "on demand"  # a task outside any pass: it says nothing of what follows, so it begins no schedule
-
-
-class Level(enum.IntEnum):
-    """What a rank can ask for. A round grants the lowest, so ranks that wait higher up serve those below."""
-
-    TASK = 0
-    END_OF_FORWARD = 1
-    SAVE = 2
-    END_OF_SAVE = 3
-    REDUCE = 4
-    TOGETHER = 5
-
-
-class Request(NamedTuple):
-    level: Level
-    order: int = 0  # among tasks, the lowest goes first: ranks that are behind catch up
-    name: str = ""
-    detail: Any = None  # as JSON reads it back
-
-    @property
-    def may_end_pass(self) -> bool:
-        return self.name == "last" if self.level == Level.REDUCE else self.level != Level.TASK
-
-
-class Post(NamedTuple):
-    """What a rank sends in a round."""
-
-    request: Any
-    foreign: int  # how many collectives the user's code has begun
-    regular: bool  # so far in this pass, all ranks asked alike and the user's code ran no collective
-    digest: int  # of the weights that it has unsharded, at the end of a pass
-    can_replay: bool  # the pass that this request begins
+_THE_END = "the end of the program"
 
 
 class Worker(Protocol):
-    def perform(self, name: str, detail: Any) -> None: ...
+    def perform(self, task: Request) -> None: ...
+    def perform_through_hosts(self, task: Request, asked: bool, shards_exposed: bool) -> None: ...
     def reduce(self, ids: list[int]) -> None: ...
-    def digest(self) -> int: ...
-    def reshard_all(self) -> None: ...
+    def can_serve(self, request: Request) -> bool: ...
+    def is_idle(self) -> bool: ...
 
 
 @dataclass
@@ -63,38 +36,47 @@ class Schedule:
     repeats: int = 0
     repeats_needed: int = 2
 
-    def record(self, rounds: list[Request], regular: bool) -> None:
+    def record(self, rounds: list[Request], regular: bool, broken: bool) -> None:
         if regular and rounds == self.rounds:
             self.repeats += 1
             return
-        if self.repeats >= self.repeats_needed:
+        if broken:
             self.repeats_needed *= 8  # a broken schedule costs a whole pass of waiting
         self.rounds, self.repeats = rounds, int(regular)
 
 
 class Coordinator:
     def __init__(self, worker: Worker, session: int) -> None:
-        self.group = dist.group.WORLD
-        self.store = RoundStore(session) if dist.get_world_size() > 1 else None
+        self.worker, self.group, self.pid = worker, dist.group.WORLD, os.getpid()
+        self.counter = ForeignCounter()
+        self.lock = threading.RLock()  # held in a round, and while shards change
         self.schedules: dict[str, Schedule] = {}  # by the first request of their pass
-        self._worker, self._pid = worker, os.getpid()
-        self._watchdog = Watchdog(self.store) if self.store else None
+        self.requests_made = 0
+        self.request = Request(Level.TASK)  # the last
+        self.rounds = 0  # replayed ones and the stand-in's included
+        self.foreign = self._foreign_in_all = 0  # at the last request
+        self._alone = dist.get_world_size() == 1
         self._guarded, self._closed = True, False
-        self._foreign = 0
         self._begin_pass()
+        if not self._alone:
+            self.store = RoundStore(session)
+            self.watchdog = Watchdog(self)
+            self._stand_in = StandIn(self)
 
-    def ask(self, name: str, detail: Any, order: int = 0, timed: bool = False) -> None:
-        """Take part in one round, which may grant another rank's task instead."""
-        self._round(Request(Level.TASK, order, name, detail), timed)
+    def ask(self, name: str, ids: list[int], kind: str = "", order: float = 0) -> bool:
+        """Take part in one round. False if it granted another rank's request instead."""
+        request = Request(Level.TASK, order, name, kind, ids)
+        return any(post.request == request for post in self._round(request, None))
 
     def reduce(self, ids: list[int], last: bool) -> bool:
-        """Wait until these gradients are reduced. True if every rank has finished its backward pass."""
-        granted = self._serve_until(Request(Level.REDUCE, 0, "last" if last else "", ids))
-        return all(request.name == "last" for request in granted)
+        """Wait until these gradients are reduced, or put off. True if every rank has finished its backward pass."""
+        granted = self._serve_until(Request(Level.REDUCE, name="last" if last else "", detail=ids), None)
+        return all(post.request.name == "last" for post in granted)
 
-    def meet(self, level: Level, name: str = "", detail: Any = None, timed: bool = False) -> list[Any]:
-        """Serve the other ranks until none is behind this one. Returns the details of those that met here."""
-        return [request.detail for request in self._serve_until(Request(level, 0, name, detail), timed)]
+    def meet(self, level: Level, name: str = "", detail: Any = None, note: Any = None) -> list[Any]:
+        """Serve the other ranks until none is behind this one. Returns the notes of those that met here."""
+        granted = self._serve_until(Request(level, name=name, detail=detail), note)
+        return [post.note for post in granted if post.note is not None]
 
     @contextlib.contextmanager
     def guarded(self, enabled: bool) -> Iterator["Coordinator"]:
@@ -105,123 +87,180 @@ class Coordinator:
         finally:
             self._guarded = before
 
-    def own_collectives(self) -> Any:
-        """A context for collectives that all ranks have just agreed on."""
-        return self._watchdog.own_collectives() if self._watchdog else contextlib.nullcontext()
-
     @property
     def usable(self) -> bool:
-        alarmed = self._watchdog is not None and self._watchdog.alarm is not None
-        return not (self._closed or alarmed) and os.getpid() == self._pid and self.group is dist.group.WORLD
+        alarmed = not self._alone and self.watchdog.alarm is not None
+        return not (self._closed or alarmed) and os.getpid() == self.pid and self.group is dist.group.WORLD
 
-    def barrier(self) -> None:
-        if self.store is None or self._watchdog is None:
-            return
-        # Under `main_process_first()`, some ranks reach the barrier before they reach `patch`.
-        if self.store.exchanges or self.store.all_present(str(self._watchdog.backends.collectives_started())):
-            self.meet(Level.TOGETHER, "a barrier")
+    @property
+    def replaying(self) -> bool:
+        return bool(self._replay)
+
+    def align_counts(self, device: torch.device) -> None:
+        """All ranks must call it. Sends and receives that came before the coordinator have been counted unequally."""
+        with self.lock:
+            own = self.counter.read()[0]
+            with self.counter.not_counting():
+                most = torch.tensor(own, device=device)
+                dist.all_reduce(most, dist.ReduceOp.MAX)
+            self.counter.add(int(most) - own)
+
+    def stand_in(self, foreign: int) -> None:
+        """Take part in the open round with no request. The caller holds the lock."""
+        self.rounds += 1
+        if posts := self.store.exchange(Post(None, foreign, context.shards_exposed)):
+            self._settle_without_some(posts, None)
+
+    def stand_in_failed(self, error: Exception) -> None:
+        if self.usable:
+            self.watchdog.report_failure(error)
 
     def close(self) -> None:
-        """Serve a last save or evaluation on another rank, and stop."""
+        """Serve the other ranks, for as long as they go on, and stop."""
         try:
-            self.meet(Level.TOGETHER, "the end of the program")
+            if not self._alone:
+                self.store.wait_without_limit()
+                self.meet(Level.TOGETHER, _THE_END)
         except RanksDiverged:
-            if self._watchdog and not self._watchdog.rank_has_gone():  # here, leaving first is no fault
+            if not self.watchdog.rank_has_gone:  # here, leaving first is no fault
                 raise
         finally:
             self.stop()
 
-    def stop(self) -> None:
+    def stop(self, failed: bool = False) -> None:
+        if not self._alone and not self._closed and os.getpid() == self.pid:
+            self._closed = True
+            if failed:
+                self.watchdog.report_exit()
+            self._stand_in.stop()
+            self.watchdog.stop()
         self._closed = True
-        if self._watchdog and os.getpid() == self._pid:
-            self._watchdog.stop()
 
     def _begin_pass(self) -> None:
-        self._rounds: list[Request] = []
+        self._pass: list[Request] = []  # what has been granted
         self._regular = True
+        self._broke_schedule = False
         self._recording: Schedule | None = None
         self._replay: deque[Request] = deque()
         self._models_in_replay: list[object] = []
 
-    def _serve_until(self, request: Request, timed: bool = False) -> list[Request]:
+    def _serve_until(self, request: Request, note: Any) -> list[Post]:
         while True:
-            granted = self._round(request, timed)
-            if granted[0].level == request.level:
+            granted = self._round(request, note)
+            if granted and granted[0].request.level == request.level:
                 return granted
 
-    def _round(self, request: Request, timed: bool) -> list[Request]:
-        """Returns the requests that were granted."""
-        if self._watchdog is None or not self._guarded:
-            return self._grant([request])
-        foreign = self._watchdog.enter_round(request.name if request.level == Level.TOGETHER else "", timed)
-        if self._rounds and foreign != self._foreign:
-            self._regular = False
-        self._foreign = foreign
-        if self._replay:
-            recorded = self._replay.popleft()
-            self._regular &= recorded == request
-            self._rounds.append(recorded)
-            return self._grant([recorded])
-        posts = self._exchange(request)
-        granted = self._grant([post.request for post in posts])
-        if granted[0].name == ON_DEMAND and not self._rounds:
-            self._begin_pass()
-            return granted
-        self._rounds.append(granted[0])
-        if all(each.may_end_pass for each in granted):
-            self._end_pass(posts)
-        elif len(self._rounds) == 1 and self._regular:
-            self._recording = self.schedules.setdefault(repr(request), Schedule())
-            if all(post.can_replay for post in posts):
-                self._replay.extend(self._recording.rounds[1:-1])
-        return granted
+    def _round(self, request: Request, note: Any) -> list[Post]:
+        """Returns the posts whose requests were granted: none, if the round was for ranks that are behind this one."""
+        if os.getpid() != self.pid:
+            raise RuntimeError(
+                "zero3_shim: a forked process, such as a DataLoader worker, needs a partitioned weight, which only the "
+                "ranks can gather. Take `weight.detach().cpu().clone()` before the fork, or use num_workers=0."
+            )
+        with self.lock:
+            self.requests_made += 1
+            self.request = request
+            context.exit_code = None  # whatever called `sys.exit` was caught
+            if self._alone or not self._guarded:
+                return self._grant([Post(request, 0, False, note=note)])
+            self.watchdog.enter_round()
+            self.rounds += 1
+            self.foreign, in_all = self.counter.read()
+            if self._pass and in_all != self._foreign_in_all:
+                self._regular = False
+            self._foreign_in_all = in_all
+            return self._replay_round(request) if self._replay else self._exchange_round(request, note)
 
-    def _exchange(self, request: Request) -> list[Post]:
-        """The ranks' distinct posts, with the lowest request first."""
-        assert self.store and self._watchdog
-        digest = self._worker.digest() if request.may_end_pass else 0
-        post = Post(request, self._foreign, self._regular, digest, not self._rounds and self._can_replay(request))
+    def _replay_round(self, request: Request) -> list[Post]:
+        recorded = self._replay.popleft()
+        if recorded != request:
+            self._regular, self._broke_schedule = False, True
+        self._pass.append(recorded)
+        return self._grant([Post(recorded, self.foreign, False)])
+
+    def _exchange_round(self, request: Request, note: Any) -> list[Post]:
+        own = Post(request, self.foreign, context.shards_exposed, self._regular, self._can_replay(request), note)
         try:
             with profiled("wait_for_ranks"):
-                received = self.store.exchange(post)
+                posts = self.store.exchange(own)
         except RuntimeError as error:
-            raise self._watchdog.lost_contact(error) from error
-        posts = [Post(Request(Level(level), *rest), *others) for (level, *rest), *others in received or ()]
-        posts.sort(key=lambda post: (post.request[:3], repr(post.request)))
-        logger.debug("round %d: this rank asked for %s; the ranks posted %s", self.store.exchanges, request, posts)
-        if len({post.foreign for post in posts}) != 1:
-            raise self._watchdog.divergence("ran different numbers of collectives of their own")
+            raise self.watchdog.lost_contact(error) from error
+        logger.debug("round %d: this rank asked for %s; the ranks posted %s", self.rounds, request, posts)
+        if not posts:
+            raise self.watchdog.divergence("")
+        if posts[-1].request is None or posts[-1].foreign != posts[0].foreign:
+            return self._settle_without_some(posts, own)
         lowest, highest = posts[0].request, posts[-1].request
+        if lowest.needs_everyone and lowest.name != _THE_END and any(p.request.name == _THE_END for p in posts):
+            raise self.watchdog.divergence("a rank has ended while the others still need it", remedy=False)
         if lowest.level == Level.REDUCE and highest.level != Level.REDUCE:
-            raise self._watchdog.divergence("ran different numbers of backward passes")
+            if any(post.request.name == "last" for post in posts):
+                raise self.watchdog.divergence("the ranks ran different numbers of backward passes")
+            self._regular = False  # the others' backward has raised, and this one's may be about to
+            return _lowest(posts)
         if lowest.level == Level.TOGETHER and lowest != highest:
-            raise self._watchdog.divergence("reached different points that need all of them")
+            raise self.watchdog.divergence("the ranks reached different points that need all of them")
         self._regular = lowest == highest and all(post.regular for post in posts)
-        return posts
+        granted = self._grant(posts)
+        self._record(granted, all(post.can_replay for post in posts))
+        return granted
+
+    def _grant(self, posts: list[Post]) -> list[Post]:
+        granted = _lowest(posts)
+        request = granted[0].request
+        if request.level == Level.TASK:
+            with self.counter.not_counting():
+                self.worker.perform(request)
+        elif request.level == Level.REDUCE:
+            with self.counter.not_counting():
+                self.worker.reduce(sorted({number for post in granted for number in post.request.detail}))
+        return granted
+
+    def _settle_without_some(self, posts: list[Post], own: Post | None) -> list[Post]:
+        """Some ranks are in a collective of their own, or past one, so the device cannot be used for this round.
+
+        Only the ranks that are behind count. Shards reach them through the hosts, and their gradients wait.
+        """
+        behind = [post for post in posts if post.request and post.foreign == posts[0].foreign]
+        granted, is_behind = _lowest(behind), own is not None and own.foreign == posts[0].foreign
+        request = granted[0].request
+        if any(post.request.needs_everyone for post in granted):
+            if own is not None and any(post.foreign > posts[0].foreign for post in posts):
+                raise self.watchdog.divergence("the ranks ran different numbers of collectives of their own")
+            granted = []
+        elif request.level == Level.TASK:
+            asked = own is not None and is_behind and own.request == request
+            self.worker.perform_through_hosts(request, asked, any(post.shards_exposed for post in posts))
+        self._begin_pass()
+        self._regular = request.on_demand or request.may_end_pass
+        return granted if is_behind else []
+
+    def _record(self, granted: list[Post], all_can_replay: bool) -> None:
+        request = granted[0].request
+        if request.on_demand and not self._pass:  # it says nothing of what follows, so it begins no schedule
+            return self._begin_pass()
+        self._pass.append(request)
+        if all(post.request.may_end_pass for post in granted):
+            if self._recording is not None:
+                self._recording.record(self._pass, self._regular, self._broke_schedule)
+            self._begin_pass()
+        elif len(self._pass) == 1 and self._regular:
+            self._recording = self.schedules.setdefault(repr(request), Schedule())
+            if all_can_replay:
+                self._replay.extend(self._recording.rounds[1:-1])
 
     def _can_replay(self, request: Request) -> bool:
         """Each rank frees a model, and so forgets its schedules, in its own time; but not while it replays them."""
-        if request.name == ON_DEMAND or request.may_end_pass:
+        if self._pass or request.on_demand or request.may_end_pass:
             return False
         self._models_in_replay = list(context.models)
         schedule = self.schedules.get(repr(request))
         return schedule is not None and schedule.repeats >= schedule.repeats_needed
 
-    def _grant(self, requests: list[Request]) -> list[Request]:
-        lowest = requests[0]
-        if lowest.level == Level.TASK:
-            with self.own_collectives():
-                self._worker.perform(lowest.name, lowest.detail)
-            return [lowest]
-        granted = [request for request in requests if request.level == lowest.level]
-        if lowest.level == Level.REDUCE:
-            with self.own_collectives():
-                self._worker.reduce(sorted({number for request in granted for number in request.detail}))
-        return granted
 
-    def _end_pass(self, posts: list[Post]) -> None:
-        if self._recording is not None:
-            self._recording.record(self._rounds, self._regular)
-        self._begin_pass()
-        if len({post.digest for post in posts}) > 1:  # between passes, all ranks must need the same weights
-            self._worker.reshard_all()
+def _lowest(posts: list[Post]) -> list[Post]:
+    """One task, or all the requests of the lowest level."""
+    first = posts[0].request
+    if first.level == Level.TASK:
+        return posts[:1]
+    return [post for post in posts if post.request.level == first.level]

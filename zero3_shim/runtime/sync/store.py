@@ -1,18 +1,19 @@
 """Carries small messages between ranks through the job's TCP store, so that no device is synchronised."""
 
-import json
+import datetime
 import os
 import socket
 import time
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from zero3_shim.compat import groups
+from zero3_shim.runtime.sync.messages import Post, decode
 
 ALARM = b"alarm"
 result_key = "result/{}".format
-_SECONDS_TO_APPEAR = 3
 
 
 class RoundStore:
@@ -23,6 +24,7 @@ class RoundStore:
         key = f"zero3_shim/token/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{session}"
         self._prefix = "zero3_shim/" + groups.default_store().compare_set(key, "", os.urandom(8).hex()).decode()
         self._store = self.connect()
+        self._host_group: Any = None
         self.exchanges = 0
         self.waiting = False
 
@@ -30,12 +32,12 @@ class RoundStore:
         """A connection serves one request at a time, so each thread needs its own."""
         return dist.PrefixStore(self._prefix, dist.TCPStore(self._host, self._port, timeout=groups.timeout()))
 
-    def exchange(self, message: Any) -> list[Any] | None:
-        """The distinct messages of all ranks, in one order everywhere; None if an alarm ended the wait."""
+    def exchange(self, post: Post) -> list[Post]:
+        """The distinct posts of all ranks; none if an alarm ended the wait."""
         store, number = self._store, self.exchanges
         self.waiting = True
         try:
-            store.append("posts", json.dumps(message, separators=(",", ":")) + "\n")
+            store.append("posts", post.encode() + "\n")
             if store.add("arrivals", 1) < self.world_size * (number + 1):
                 posts = store.get(result_key(number))
             else:  # the last to arrive publishes the result
@@ -46,12 +48,26 @@ class RoundStore:
         finally:
             self.waiting = False
         self.exchanges += 1
-        return None if posts == ALARM else [json.loads(line) for line in posts.splitlines()]
+        return [] if posts == ALARM else decode(posts)
 
-    def all_present(self, occasion: str) -> bool:
-        """Whether every rank has connected by now. Those that ask on one occasion get one answer."""
-        answer = "yes" if self.wait_for(self._store, "process", _SECONDS_TO_APPEAR) else "no"
-        return self._store.compare_set(f"present/{occasion}", "", answer) == b"yes"
+    def peek(self) -> list[Post]:
+        """What has been posted in the open round, which this rank has not joined."""
+        return decode(self._store.get("posts")) if self._store.check(["posts"]) else []
+
+    def wait_without_limit(self) -> None:
+        self._store.set_timeout(datetime.timedelta(days=20))  # the most that its milliseconds can hold
+
+    def all_gather_on_hosts(self, part: torch.Tensor) -> torch.Tensor:
+        """One row for each rank's `part`. Its group is made on first use, so most jobs never open its port."""
+        if self._host_group is None:
+            family, kind, _, _, address = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)  # sends nothing; the kernel only picks the route to the store
+                own_address = probe.getsockname()[0]
+            self._host_group = groups.host_group(dist.PrefixStore("hosts", self._store), own_address)
+        rows = part.new_empty(self.world_size, len(part))
+        self._host_group.allgather([list(rows)], [part]).wait()
+        return rows
 
     def wait_for(self, store: Any, topic: str, seconds: float) -> bool:
         """Whether every rank posted under `topic` in time. The store's own timeout would log an error."""

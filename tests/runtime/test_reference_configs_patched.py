@@ -1,0 +1,59 @@
+"""Each reference config, as shipped, trains a patched model through the Trainer as plain PyTorch does."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_same, lora, mean_over_ranks, seeded, text_batches, tiny_lm
+from transformers import AutoModelForCausalLM
+
+import zero3_shim
+from zero3_shim.rehearse.parity import Outcome, train_plain, whole_weights
+from zero3_shim.rehearse.ranks import run_alone, run_ranks
+from zero3_shim.rehearse.trainer import BatchTrainer, training_arguments
+from zero3_shim.validate.job import has_libaio
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+NVME = [pytest.mark.slow, pytest.mark.skipif(not has_libaio(), reason="needs libaio")]  # its kernel compiles slowly
+NAMES = [
+    pytest.param(file.name, marks=NVME if "nvme" in file.name else [])
+    for file in sorted(CONFIGS.glob("*.json"))
+    if "inference" not in file.name
+]
+ADAM = {"lr": 1e-2, "eps": 1e-3}  # a smaller epsilon turns rounding in tiny gradients into whole steps
+STEPS, ACCUMULATION = 5, 2
+
+
+@pytest.mark.parametrize("precision", ["fp32", "16 bits"])
+@pytest.mark.parametrize("name", NAMES)
+def test_losses_and_weights(name, precision, tmp_path):
+    half = "fp16" if "fp16" in name else "bf16"
+    wrap = (lambda model: seeded(lambda: lora(model))) if "lora" in name else lambda model: model
+    batches = text_batches(STEPS * ACCUMULATION)
+    # Only the NVMe folder has to be edited. Its buffers are cut down to suit a tiny model.
+    text = (CONFIGS / name).read_text().replace("/local_nvme", str(tmp_path)).replace("3e8", "2e6")
+    (tmp_path / name).write_text(text)
+
+    def patched():
+        settings = {"learning_rate": ADAM["lr"], "adam_epsilon": ADAM["eps"], "lr_scheduler_type": "constant"}
+        settings |= {"gradient_accumulation_steps": ACCUMULATION, "num_train_epochs": 1, half: precision != "fp32"}
+        arguments = training_arguments(tmp_path, deepspeed=str(tmp_path / name), optim="adamw_torch", **settings)
+        model = zero3_shim.patch(wrap(AutoModelForCausalLM.from_pretrained(tmp_path / "model")))
+        trainer = BatchTrainer(model, arguments, batches)
+        trainer.train()
+        engine = trainer.deepspeed
+        assert ("CPUAdam" in type(engine.basic_optimizer).__name__) == ("offload" in name or "nvme" in name)
+        assert engine.optimizer.dynamic_loss_scale == (half == "fp16" and precision != "fp32")
+        return Outcome(mean_over_ranks(trainer.take_losses()), whole_weights(model)), engine.skipped_steps
+
+    def plain(skipped_steps):
+        """A dynamic loss scale skips the first steps, until the gradients fit in fp16."""
+        model = wrap(AutoModelForCausalLM.from_pretrained(tmp_path / "model"))
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, **ADAM)
+        return train_plain(model, batches[skipped_steps * ACCUMULATION :], optimizer, ACCUMULATION, clipping=1.0)
+
+    run_alone(lambda: seeded(tiny_lm).save_pretrained(tmp_path / "model"))
+    actual, skipped_steps = run_ranks(patched, timeout=600)[0]
+    assert skipped_steps < STEPS - 1 and len(actual.losses) == len(batches)
+    del actual.losses[: skipped_steps * ACCUMULATION]
+    assert_same(run_alone(lambda: plain(skipped_steps)), actual, 1e-3 if precision == "fp32" else 0.1)
