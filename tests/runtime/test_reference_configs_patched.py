@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from deepspeed.utils import safe_get_full_fp32_param
 from harness import assert_same, lora, mean_over_ranks, seeded, text_batches, tiny_lm
 from transformers import AutoModelForCausalLM
 
@@ -28,7 +29,10 @@ STEPS, ACCUMULATION = 5, 2
 @pytest.mark.parametrize("name", NAMES)
 def test_losses_and_weights(name, precision, tmp_path):
     half = "fp16" if "fp16" in name else "bf16"
-    wrap = (lambda model: seeded(lambda: lora(model))) if "lora" in name else lambda model: model
+
+    def wrap(model):  # with random second matrices, bf16 alone puts 5% of noise into the gradients
+        return seeded(lambda: lora(model, init_lora_weights=True)) if "lora" in name else model
+
     batches = text_batches(STEPS * ACCUMULATION)
     # Only the NVMe folder has to be edited. Its buffers are cut down to suit a tiny model.
     text = (CONFIGS / name).read_text().replace("/local_nvme", str(tmp_path)).replace("3e8", "2e6")
@@ -44,7 +48,10 @@ def test_losses_and_weights(name, precision, tmp_path):
         engine = trainer.deepspeed
         assert ("CPUAdam" in type(engine.basic_optimizer).__name__) == ("offload" in name or "nvme" in name)
         assert engine.optimizer.dynamic_loss_scale == (half == "fp16" and precision != "fp32")
-        return Outcome(mean_over_ranks(trainer.take_losses()), whole_weights(model)), engine.skipped_steps
+        # The optimizer's copies: 16 bits cannot hold a norm weight's small steps.
+        weights = whole_weights(model)
+        weights |= {name: safe_get_full_fp32_param(p).cpu() for name, p in model.named_parameters() if p.requires_grad}
+        return Outcome(mean_over_ranks(trainer.take_losses()), weights), engine.skipped_steps
 
     def plain(skipped_steps):
         """A dynamic loss scale skips the first steps, until the gradients fit in fp16."""

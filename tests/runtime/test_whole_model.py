@@ -303,8 +303,8 @@ def test_a_deep_copy_is_the_whole_of_what_was_copied(wrap):
         torch.testing.assert_close(duplicate(ids).logits, model(ids).logits)
 
     run_ranks(job)
-    with pytest.raises(RanksFailed):
-        run_ranks(lambda: job(["copying"]), grace=1)
+    with pytest.raises(RanksFailed, match="must be 2-D"):
+        run_ranks(lambda: job(["copying"]), timeout=20)
 
 
 def test_stock_cannot_run_a_teacher():

@@ -221,7 +221,8 @@ FRONT_ENDS = {"deepspeed": train_with_engine, "trainer": train_with_trainer, "ac
 
 
 def assert_same(expected, actual, tolerance=1e-3):
-    assert differences(expected, actual, tolerance) == []
+    found = differences(expected, actual, tolerance)
+    assert not found, found
 
 
 def check_training(

@@ -173,6 +173,10 @@ def plan_method(model: nn.Module, name: str, around: Around, action: str) -> Ite
 class ShimHook:
     """A module hook that copies and pickles leave behind."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
+        """Reached if `copying` is skipped. A copy of the hook would wait for weights that no rank knows."""
+        return lambda *arguments: None
+
 
 class PreForward(ShimHook):
     def __init__(self, model: ShardedModel, params: list[ShardedParam]) -> None:
