@@ -95,6 +95,27 @@ def test_random_models_on_random_paths(seed):
 
 
 @slow_on_older_stacks
+def test_a_rank_that_forgets_a_schedule_just_after_offering_it_still_replays_it():
+    def build():
+        model = Maze()
+        model.register_forward_pre_hook(forget_during_rounds)
+        return model
+
+    def forget_during_rounds(*_):  # as when the garbage collector frees another model
+        if dist.is_initialized() and rank() == 1:
+            store = context.coordinator.store
+
+            def exchange(post):
+                if post.can_replay:
+                    context.forget_schedules()
+                return type(store).exchange(store, post)
+
+            store.exchange = exchange
+
+    check_training(build, small(), walks(*[[range(5)] * 2] * 6), timeout=20)
+
+
+@slow_on_older_stacks
 def test_a_regular_job_needs_few_messages_and_may_still_stray():
     batches = walks(*[[range(5)] * 2] * 6, [range(5), [4, 2]], [range(5)] * 2)
 

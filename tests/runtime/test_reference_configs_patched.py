@@ -30,8 +30,12 @@ STEPS, ACCUMULATION = 5, 2
 def test_losses_and_weights(name, precision, tmp_path):
     half = "fp16" if "fp16" in name else "bf16"
 
-    def wrap(model):  # with random second matrices, bf16 alone puts 5% of noise into the gradients
-        return seeded(lambda: lora(model, init_lora_weights=True)) if "lora" in name else model
+    def wrap(model):
+        if "lora" in name:  # with random second matrices, bf16 alone would put 5% of noise into the gradients
+            model = seeded(lambda: lora(model, init_lora_weights=True))
+            for weight in (weight for weight in model.parameters() if weight.requires_grad):
+                weight.data = weight.data.bfloat16().to(weight.dtype)  # the same start in every precision
+        return model
 
     batches = text_batches(STEPS * ACCUMULATION)
     # Only the NVMe folder has to be edited. Its buffers are cut down to suit a tiny model.

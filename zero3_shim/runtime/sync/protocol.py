@@ -179,7 +179,8 @@ class Coordinator:
         return self._grant([Post(recorded, self.foreign, False)])
 
     def _exchange_round(self, request: Request, note: Any) -> list[Post]:
-        own = Post(request, self.foreign, context.shards_exposed, self._regular, self._can_replay(request), note)
+        schedule = self._replayable(request)
+        own = Post(request, self.foreign, context.shards_exposed, self._regular, schedule is not None, note)
         try:
             with profiled("wait_for_ranks"):
                 posts = self.store.exchange(own)
@@ -202,7 +203,7 @@ class Coordinator:
             raise self.watchdog.divergence("the ranks reached different points that need all of them")
         self._regular = lowest == highest and all(post.regular for post in posts)
         granted = self._grant(posts)
-        self._record(granted, all(post.can_replay for post in posts))
+        self._record(granted, schedule if all(post.can_replay for post in posts) else None)
         return granted
 
     def _grant(self, posts: list[Post]) -> list[Post]:
@@ -235,7 +236,7 @@ class Coordinator:
         self._regular = request.on_demand or request.may_end_pass
         return granted if is_behind else []
 
-    def _record(self, granted: list[Post], all_can_replay: bool) -> None:
+    def _record(self, granted: list[Post], to_replay: Schedule | None) -> None:
         request = granted[0].request
         if request.on_demand and not self._pass:  # it says nothing of what follows, so it begins no schedule
             return self._begin_pass()
@@ -246,16 +247,16 @@ class Coordinator:
             self._begin_pass()
         elif len(self._pass) == 1 and self._regular:
             self._recording = self.schedules.setdefault(repr(request), Schedule())
-            if all_can_replay:
-                self._replay.extend(self._recording.rounds[1:-1])
+            if to_replay is not None:
+                self._replay.extend(to_replay.rounds[1:-1])
 
-    def _can_replay(self, request: Request) -> bool:
-        """Each rank frees a model, and so forgets its schedules, in its own time; but not while it replays them."""
+    def _replayable(self, request: Request) -> Schedule | None:
+        """The garbage collector may free a model, and so forget the schedules, at any time. What is offered is kept."""
         if self._pass or request.on_demand or request.may_end_pass:
-            return False
+            return None
         self._models_in_replay = list(context.models)
         schedule = self.schedules.get(repr(request))
-        return schedule is not None and schedule.repeats >= schedule.repeats_needed
+        return schedule if schedule is not None and schedule.repeats >= schedule.repeats_needed else None
 
 
 def _lowest(posts: list[Post]) -> list[Post]:
