@@ -1,6 +1,7 @@
 """Uses of autograd, and errors that a program catches, give what they give on one GPU; or the cause is named."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -247,6 +248,16 @@ def test_a_dataloader_worker_that_reads_a_weight_is_told_why_it_cannot():
 
 
 @needs(deepspeed=">=0.20")
+def test_other_models_can_still_be_scripted_traced_and_compiled():
+    def job():
+        start_engine(zero3_shim.patch(mlp()), ds_config())
+        other, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval(), torch.ones(2, 8)
+        for converted in (torch.jit.script(other), torch.jit.trace(other, x), torch.compile(other, backend="eager")):
+            torch.testing.assert_close(copy.deepcopy(converted).eval()(x), other(x))
+
+    run_ranks(job)
+
+
 def test_a_torchscript_module_is_named():
     def job():
         start_engine(zero3_shim.patch(mlp(torch.jit.script(nn.Linear(8, 8)))), ds_config())(inputs(0))

@@ -194,8 +194,8 @@ def _intercept_stores() -> None:
 
 
 def _set_attribute(stock: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
-    buffers = vars(module).get(modules.BUFFERS, {})
-    if isinstance(buffers.get(name), Roaming) and not isinstance(value, Tensor):
+    buffers = vars(module).get(modules.BUFFERS, {})  # TorchScript's is no dict
+    if name in buffers and isinstance(buffers[name], Roaming) and not isinstance(value, Tensor):
         del buffers[name]  # it was a plain attribute, and may hold anything
     if isinstance(value, (Tensor, list, tuple, dict)) and module in context.devices:
         _let_roam(value)
@@ -205,7 +205,7 @@ def _set_attribute(stock: Callable[..., None], module: nn.Module, name: str, val
 def _place_new_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | None:
     if buffer is None or not _is_state(name, buffer):
         return None
-    roams = isinstance(own_buffers(module).get(name), Roaming)
+    roams = name in own_buffers(module) and isinstance(own_buffers(module)[name], Roaming)
     if not roams and (module not in context.devices or not buffer.is_cpu):
         return None
     return _Placer(context.devices.get(module)).place(name, buffer, roams)
