@@ -264,6 +264,7 @@ def run_program(seed, start, folder, side):
         for action in draw.choices(actions, k=draw.choice([0, 0, 1, 3])):
             seen.append({action.__name__: action(program, draw)})
             program.take_losses(program.model)
+    dist.barrier()  # a test's ranks run no exit handlers
     return [*seen, whole_weights(program.model)]
 
 
@@ -273,7 +274,8 @@ def test_a_random_program(seed):
     draw = random.Random(-seed)
     options = {"accumulation": draw.choice([1, 1, 2]), "offload": draw.choice(["", "", "optimizer", "param,optimizer"])}
     options["stage3_param_persistence_threshold"] = draw.choice([0, 10])
-    runs = {"stock": (STREAMED, False)} if seed % 2 == 0 else {}
+    # After an evaluation, stock DeepSpeed may leave a prefetched weight in flight, and then cannot gather it.
+    runs = {"stock": (STREAMED | {"stage3_prefetch_bucket_size": 0}, False)} if seed % 2 == 0 else {}
     runs |= {"cached": (CACHED, True), "streamed": (STREAMED, True)}
 
     def job():

@@ -51,6 +51,16 @@ def test_a_write_through_an_alias_that_is_older_than_patch():
     check_program(program)
 
 
+def test_a_rank_that_writes_its_shard_and_reads_alone_leaves_no_stale_copy_elsewhere():
+    def after(engine, step):
+        scale_shard(engine.module[0].weight, 0.5, [0])
+        seen = evaluated(engine) if rank() == 0 else None
+        torch.distributed.barrier()
+        return seen
+
+    check_program(training(half_frozen, after=after))
+
+
 @slow_on_older_stacks
 def test_a_write_to_shards_in_the_middle_of_a_pass():
     def momentum_tower(module, x):

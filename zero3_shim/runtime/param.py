@@ -56,6 +56,7 @@ class ShardedParam:
         self.handle: AllGatherHandle | None = None  # it may have one while unsharded, to serve another rank
         self.users = 0
         self.rounded = False  # on its way here, as the config asks for passes
+        self.superseded = False  # another rank has gathered it since, and may have found other shards
         self.leaf: list[ShardedParam] = []  # the trained weights whose gradients go together with this one's
         self.held = False  # one of its users is DeepSpeed's `GatheredParameters` or `all_gather()`
         self.blocks = 0  # how many of its users are `gathered` blocks
@@ -135,6 +136,7 @@ class ShardedParam:
     def set_unsharded(self, value: Tensor | None) -> None:
         if not self.persistent:
             self.model.cache.numel += self.numel * ((value is not None) - (self.unsharded is not None))
+        self.superseded &= value is self.unsharded
         self.unsharded = value
         raw_data.__set__(self.as_plain(), self.empty if value is None else value)
         self.update_state()
@@ -203,9 +205,11 @@ class AllGatherHandle:
             for param in filter(partitions.needs_partition, raw):
                 partitions.partition(param)
         for sharded, value in zip(self._params, gathered, strict=True):
-            if sharded.unsharded is None:  # a rank that only served keeps what it had: that may be in use
+            if sharded.unsharded is None:
                 sharded.rounded = self._rounded
                 sharded.set_unsharded(value.to(sharded.empty.dtype))
+            else:  # a rank that only served keeps what it had: that may be in use
+                sharded.superseded = True
         self._params, self._buffers, self._work = [], [], None
 
     @contextlib.contextmanager

@@ -17,13 +17,14 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def reshard_stale(params: Sequence[ShardedParam]) -> None:
-    """All ranks must call it. A weight that some rank has not cached counts as stale, since nobody checks its slice."""
+    """All ranks must call it. One rank's slice speaks for the others' copies only if all came from one all-gather."""
     device = params[0].model.device
     batches: dict[object, list[ShardedParam]] = {}
     for sharded in params:
         shard = partitions.shard_of(sharded.param)
         batches.setdefault((sharded.group, shard.dtype, shard.device), []).append(sharded)
-    stale = torch.stack([_is_stale(batch, device) for batch in batches.values()]).to(torch.uint8)
+    flags = [_is_stale(batch, device) | any(sharded.superseded for sharded in batch) for batch in batches.values()]
+    stale = torch.stack(flags).to(torch.uint8)
     dist.all_reduce(stale, dist.ReduceOp.MAX)
     for batch, is_stale in zip(batches.values(), stale.tolist(), strict=True):
         if is_stale:

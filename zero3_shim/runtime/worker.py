@@ -89,6 +89,8 @@ def _all_gather_through_hosts(params: Sequence[ShardedParam], asked: bool, on_de
             flat = column.clone(memory_format=torch.contiguous_format).view(-1).view(shard.dtype)
             sharded.rounded = False
             sharded.set_unsharded(flat[: sharded.numel].view(sharded.shape).to(sharded.empty))
+        else:
+            sharded.superseded = True
 
 
 @contextlib.contextmanager

@@ -84,7 +84,8 @@ class StandIn:
         if self._blocked_since is not None and now - self._blocked_since > _BLOCKED_SECONDS:
             return True
         # It may be waiting for a file, or only be slow. Then it must not be about to change a shard, or to save.
-        if waiting.shards_exposed or request.level == Level.REDUCE or not self._ranks.worker.is_idle():
+        reads_exposed_shards = waiting.shards_exposed and request.level == Level.TASK
+        if reads_exposed_shards or request.level == Level.REDUCE or not self._ranks.worker.is_idle():
             return False
         has_saved = self._ranks.request.level == Level.END_OF_SAVE
         if request.level == Level.SAVE and self._ranks.store.rank == 0 and not has_saved:
