@@ -1,5 +1,6 @@
 """Ranks that take different paths get the plain result, or a named error; never a hang."""
 
+import gc
 import os
 import random
 import time
@@ -122,6 +123,7 @@ def test_a_regular_job_needs_few_messages_and_may_still_stray():
     def job():
         engine, counts = start_engine(zero3_shim.patch(partitioned(Maze, small())), small()), []
         for by_rank in batches:
+            gc.collect()  # what the engine's start left behind must not cost a schedule
             before = context.coordinator.store.exchanges
             engine.backward(engine(by_rank[rank()]["x"].to(device()), by_rank[rank()]["path"]))
             engine.step()

@@ -54,7 +54,7 @@ class ShardedModel:
         gathered.serve_deepspeeds_gathers()
         collectives.coordinator()
         context.models.add(self)
-        weakref.finalize(self, context.forget_schedules)
+        self._when_freed = weakref.finalize(self, context.forget_schedules)
         self._adopt_new_params()
         for hooked, params in self._modules_to_hook(module, False, set()):
             self._hooks.append(hooked.register_forward_pre_hook(PreForward(self, params), prepend=True))
@@ -98,7 +98,7 @@ class ShardedModel:
         if self.link is not None:
             self.link.detach(restore_hooks)
         context.models.discard(self)
-        context.forget_schedules()
+        self._when_freed()  # now, or a later garbage collection would cost the next model its schedules
 
     def _limits(self) -> Limits:
         keeps = self.options.weight_cache and self.optimizer is not None
