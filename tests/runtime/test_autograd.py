@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import zero3_shim
 from zero3_shim.rehearse.parity import whole_weights
 from zero3_shim.rehearse.ranks import RanksFailed, run_ranks
+from zero3_shim.runtime.context import context
 
 pytestmark = pytest.mark.stacks
 
@@ -264,3 +265,18 @@ def test_a_torchscript_module_is_named():
 
     with pytest.raises(RanksFailed, match=r"zero3_shim: 3 is a TorchScript module"):
         run_ranks(job)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputed_weights_are_not_gathered_again_for_their_backward(reentrant):
+    def job():
+        inner = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
+        block = Custom(lambda m, x: torch.utils.checkpoint.checkpoint(m.inner, x, use_reentrant=reentrant), inner=inner)
+        engine = start_engine(zero3_shim.patch(mlp(block)), ds_config(**STREAMED))
+        loss, worker, gathered = engine(inputs(0)).sum(), context.coordinator.worker, []
+        perform = worker.perform
+        worker.perform = lambda task: gathered.extend(task.detail) or perform(task)
+        engine.backward(loss)
+        return [gathered.count(layer.weight.ds_id) for layer in inner]
+
+    assert run_ranks(job) == [[1] * 6] * 2

@@ -24,6 +24,7 @@ class WeightCache:
         self.numel = 0  # elements unsharded, persistent weights aside
         self.model_fits: bool | None = None  # in every rank's free memory; None until measured
         self.borrowing = False
+        self.recomputed: set[ParamGroup] = set()  # by the last checkpoint, and still to be used by its backward
         self._recent: dict[ParamGroup, None] = {}  # least recently used first
         self._on_demand: list[ShardedParam] = []
 
@@ -72,7 +73,7 @@ class WeightCache:
             return
         for group in list(self._recent):
             evictable = [sharded for sharded in group.params if not sharded.persistent]
-            if group not in keep and not any(sharded.users for sharded in evictable):
+            if group not in keep and group not in self.recomputed and not any(sharded.users for sharded in evictable):
                 self.reshard(evictable)
                 del self._recent[group]
             if self.numel <= numel:
@@ -82,6 +83,7 @@ class WeightCache:
         """Leave no all-gather running, and no more unsharded than may be kept."""
         self.prefetcher.cancel_nvme_reads()
         self.prefetcher.restart()
+        self.recomputed.clear()
         for sharded in self.params:
             if sharded.handle is not None:
                 sharded.handle.wait()

@@ -111,7 +111,7 @@ def post_forward(module: Any, output: Any) -> Any:
         if call.params and backward_id() is not None:
             # A checkpoint is recomputing, and will look at the weights that it saved once it is done.
             _watch_backward()
-            running.recomputed.append(call)
+            _keep_for_backward(call)
         else:
             release(call.params)
     finally:
@@ -242,6 +242,20 @@ def _pre_backward(call: Call) -> None:
         # With `create_graph`, as for a gradient penalty, the new nodes need the weights too, and have no hooks.
         (running.saved_by_graph if torch.is_grad_enabled() else running.in_backward).append(call)
         _release_calls(running.recomputed)
+        for sharded in call.params:
+            sharded.model.cache.recomputed.discard(sharded.group)
+
+
+def _keep_for_backward(call: Call) -> None:
+    """The recomputed weights are all whole now, and are needed once more: keeping them saves an all-gather each."""
+    running = context.running
+    if not running.recomputed:
+        for model in running.models:
+            model.cache.recomputed.clear()
+    running.recomputed.append(call)
+    for sharded in call.params:
+        if sharded.users == 1 and not sharded.persistent:  # or its backward has begun already
+            sharded.model.cache.recomputed.add(sharded.group)
 
 
 def _watch_backward() -> int | None:
